@@ -1,0 +1,46 @@
+//! What tests take from the machine: ports, folders and a seed.
+
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+/// A loopback TCP port that stays ours while its server is down.
+///
+/// Binding port 0 and closing it races with other tests and with outgoing connections. So the port comes from below
+/// the ephemeral range, and the UDP port of the same number is held as a lock that every test process respects.
+pub struct Port {
+    pub number: u16,
+    _lock: UdpSocket,
+}
+
+impl Port {
+    pub fn reserve() -> Self {
+        let claim = |number| {
+            let lock = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
+            TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
+            Some(Self { number, _lock: lock })
+        };
+        (0..1000).find_map(|_| claim(fastrand::u16(12_000..32_000))).expect("a free loopback port")
+    }
+}
+
+/// A folder that is removed on drop: under `WALCACHE_TEST_DIR`, else in memory if there is room.
+pub fn scratch_dir() -> TempDir {
+    const MEMORY: &str = "/dev/shm";
+    let roomy = || nix::sys::statvfs::statvfs(MEMORY).is_ok_and(|fs| fs.blocks_available() >= 1 << 20); // 4 GiB of pages
+    let parent = match std::env::var_os("WALCACHE_TEST_DIR") {
+        Some(dir) => PathBuf::from(dir),
+        None if roomy() => PathBuf::from(MEMORY),
+        None => std::env::temp_dir(),
+    };
+    tempfile::Builder::new().prefix("walcache-").tempdir_in(parent).expect("a scratch folder")
+}
+
+/// The seed of a randomised test: `WALCACHE_TEST_SEED`, else a fixed one.
+pub fn seed() -> u64 {
+    let seed =
+        std::env::var("WALCACHE_TEST_SEED").map_or(1, |text| text.parse().expect("WALCACHE_TEST_SEED is a number"));
+    println!("WALCACHE_TEST_SEED={seed}");
+    seed
+}

@@ -1,0 +1,37 @@
+//! Real servers and the real binary, for tests and benchmarks.
+//!
+//! ```ignore
+//! let world = World::new();
+//! world.sql("CREATE TABLE machine (id int PRIMARY KEY, name text)");
+//! let _daemon = world.run();
+//! world.register("machine");
+//! world.sql("INSERT INTO machine VALUES (1, 'lathe')");
+//! world.converges(&Oracle::table("machine"));
+//! ```
+//!
+//! Everything stops and is removed when dropped. `PG_BIN` (a folder) and `REDIS_SERVER` (a program) choose the
+//! servers, and `WALCACHE_TEST_DIR` the place of their files.
+
+// Each target that includes this module uses a different part of it.
+#![allow(dead_code, unused_imports)]
+
+mod events;
+mod host;
+mod oracle;
+mod postgres;
+mod process;
+mod redis;
+mod wait;
+mod walcache;
+mod world;
+
+pub use self::events::{Event, Subscriber};
+pub use self::host::{Port, scratch_dir, seed};
+pub use self::oracle::{Json, Oracle};
+pub use self::postgres::Postgres;
+pub use self::process::Process;
+pub use self::redis::Redis;
+pub use self::wait::{DEADLINE, equal, eventually, eventually_within, holds};
+pub use self::walcache::{Outcome, Walcache};
+pub use self::world::World;
+pub use nix::sys::signal::Signal;

@@ -1,0 +1,127 @@
+//! A throwaway Redis server. It saves nothing unless told to.
+
+use std::path::Path;
+use std::process::Command;
+
+use parking_lot::Mutex;
+use redis::{Client, Commands, Connection, FromRedisValue, RedisResult};
+use tempfile::TempDir;
+
+use super::{DEADLINE, Port, Process, Signal, scratch_dir};
+
+pub struct Redis {
+    session: Mutex<Option<Connection>>,
+    process: Mutex<Option<Process>>,
+    arguments: Vec<String>,
+    data: TempDir,
+    port: Port,
+}
+
+impl Redis {
+    /// Starts a server, with extra `arguments` such as `["--maxmemory", "8mb"]`.
+    pub fn new(arguments: &[&str]) -> Self {
+        let server = Self {
+            session: Mutex::default(),
+            process: Mutex::default(),
+            arguments: arguments.iter().map(ToString::to_string).collect(),
+            data: scratch_dir(),
+            port: Port::reserve(),
+        };
+        server.start();
+        server
+    }
+
+    /// Starts it again on the same port, holding what was last saved with `SAVE`.
+    pub fn start(&self) {
+        let mut command = Command::new(std::env::var_os("REDIS_SERVER").unwrap_or("redis-server".into()));
+        command.args(["--bind", "127.0.0.1", "--port", &self.port().to_string(), "--save", ""]);
+        command.arg("--dir").arg(self.data_dir()).args(&self.arguments);
+        let mut process = Process::spawn(&mut command, Signal::SIGKILL);
+        process.wait_until("Redis to start", || match self.try_command::<()>(&["PING"]) {
+            Err(error) if error.code() != Some("NOAUTH") => Err(error.to_string()),
+            _ => Ok(()),
+        });
+        *self.process.lock() = Some(process);
+    }
+
+    pub fn stop(&self) {
+        self.session.lock().take();
+        self.process.lock().take().expect("Redis is running").kill();
+    }
+
+    pub fn restart(&self) {
+        self.stop();
+        self.start();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process.lock().as_mut().expect("Redis is running").signal(signal);
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.number
+    }
+
+    pub fn data_dir(&self) -> &Path {
+        self.data.path()
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port())
+    }
+
+    /// A connection of the caller's own.
+    pub fn connect(&self) -> Connection {
+        self.try_connect().unwrap()
+    }
+
+    fn try_connect(&self) -> RedisResult<Connection> {
+        let connection = Client::open(self.url())?.get_connection_with_timeout(DEADLINE)?;
+        connection.set_read_timeout(Some(DEADLINE))?;
+        Ok(connection)
+    }
+
+    /// Lends the shared connection, which is replaced after an error.
+    pub fn with<T>(&self, action: impl FnOnce(&mut Connection) -> RedisResult<T>) -> RedisResult<T> {
+        let mut session = self.session.lock();
+        let mut connection = session.take().map_or_else(|| self.try_connect(), Ok)?;
+        let result = action(&mut connection)?;
+        *session = Some(connection);
+        Ok(result)
+    }
+
+    pub fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        self.with(|connection| redis::cmd(words[0]).arg(&words[1..]).query(connection))
+    }
+
+    #[track_caller]
+    pub fn command<T: FromRedisValue>(&self, words: &[&str]) -> T {
+        self.try_command(words).unwrap()
+    }
+
+    /// Runs a command for its effect.
+    #[track_caller]
+    pub fn run(&self, words: &[&str]) {
+        self.command::<()>(words);
+    }
+
+    #[track_caller]
+    pub fn get(&self, key: &str) -> Option<String> {
+        self.command(&["GET", key])
+    }
+
+    /// The keys that start with `start`, taken literally, in order.
+    #[track_caller]
+    pub fn keys(&self, start: &str) -> Vec<String> {
+        self.try_keys(start).unwrap()
+    }
+
+    pub fn try_keys(&self, start: &str) -> RedisResult<Vec<String>> {
+        let options = redis::ScanOptions::default().with_count(10_000);
+        let mut keys: Vec<String> = self.with(|connection| connection.scan_options(options)?.collect())?;
+        keys.retain(|key| key.starts_with(start));
+        keys.sort();
+        keys.dedup();
+        Ok(keys)
+    }
+}

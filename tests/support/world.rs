@@ -1,0 +1,132 @@
+//! One Postgres, one Redis and the settings that point walcache at them.
+
+use postgres_protocol::escape::escape_literal;
+use serde_json::Value;
+
+use super::{Oracle, Outcome, Postgres, Process, Redis, Subscriber, Walcache, equal, eventually, holds};
+
+pub struct World {
+    pub postgres: Postgres,
+    pub redis: Redis,
+    pub walcache: Walcache,
+}
+
+impl World {
+    pub fn new() -> Self {
+        Self::on(Postgres::new(&[]), Redis::new(&[]))
+    }
+
+    pub fn on(postgres: Postgres, redis: Redis) -> Self {
+        let walcache = Walcache::new(&postgres.url(), &redis.url());
+        Self { postgres, redis, walcache }
+    }
+
+    /// Sets one of walcache's environment variables. The checks here follow it.
+    pub fn with(mut self, variable: &str, value: &str) -> Self {
+        self.walcache = self.walcache.with(variable, value);
+        self
+    }
+
+    /// Starts the daemon, and returns once the registry exists and a slot is streaming.
+    #[track_caller]
+    #[must_use = "the daemon is killed when this is dropped"]
+    pub fn run(&self) -> Process {
+        let ready = format!(
+            "SELECT to_regclass({}) IS NOT NULL AND EXISTS (
+                 SELECT FROM pg_stat_replication JOIN pg_replication_slots ON active_pid = pid
+                 WHERE slot_type = 'logical' AND state <> 'startup')",
+            escape_literal(self.registry())
+        );
+        let mut daemon = self.walcache.spawn(&["run"]);
+        daemon.wait_until("walcache to stream", || equal(self.postgres.value(&ready), "t"));
+        daemon
+    }
+
+    #[track_caller]
+    pub fn cli(&self, arguments: &[&str]) -> Outcome {
+        self.walcache.cli(arguments)
+    }
+
+    #[track_caller]
+    pub fn sql(&self, sql: &str) {
+        self.postgres.sql(sql);
+    }
+
+    fn registry(&self) -> &str {
+        self.walcache.setting("WALCACHE_REGISTRY").unwrap_or("public.kv_cache_table")
+    }
+
+    /// Registers a table with the default query. The registry must exist, as it does after [`World::run`].
+    #[track_caller]
+    pub fn register(&self, table: &str) {
+        self.register_with(table, &[]);
+    }
+
+    #[track_caller]
+    pub fn register_query(&self, table: &str, cache: &str, query: &str) {
+        self.register_with(table, &[("cache_name", cache), ("query_source", query)]);
+    }
+
+    /// Registers a table with values for other columns of the registry.
+    #[track_caller]
+    pub fn register_with(&self, table: &str, columns: &[(&str, &str)]) {
+        let all = [("table_name", table)].into_iter().chain(columns.iter().copied());
+        let (names, values): (Vec<_>, Vec<_>) = all.map(|(name, value)| (name, escape_literal(value))).unzip();
+        self.sql(&format!("INSERT INTO {} ({}) VALUES ({})", self.registry(), names.join(", "), values.join(", ")));
+    }
+
+    /// Compares a cache with Postgres once.
+    pub fn compare(&self, oracle: &Oracle) -> Result<(), String> {
+        oracle.compare(&self.postgres, &self.redis, &self.walcache)
+    }
+
+    /// Waits until a cache equals Postgres.
+    #[track_caller]
+    pub fn converges(&self, oracle: &Oracle) {
+        eventually(&format!("cache {} to equal Postgres", oracle.cache), || self.compare(oracle));
+    }
+
+    /// Waits until a cache has no key and no entry in `global:config`.
+    #[track_caller]
+    pub fn vanishes(&self, cache: &str) {
+        self.converges(&Oracle::new(cache, "SELECT 1 AS id WHERE false").not_in_global());
+    }
+
+    /// Waits until `status` shows a cache in `state`, and returns its entry.
+    #[track_caller]
+    pub fn reaches(&self, cache: &str, state: &str) -> Value {
+        eventually(&format!("cache {cache} to be {state}"), || {
+            holds(self.walcache.cache_status(cache)?, |entry| entry["state"] == state)
+        })
+    }
+
+    /// A cached row. Its numbers may be rounded: [`World::converges`] is the exact check.
+    #[track_caller]
+    pub fn row(&self, cache: &str, id: &str) -> Option<Value> {
+        self.json_at(&self.walcache.key(&format!("config.{cache}.{id}")))
+    }
+
+    /// All of `global:config`, or null.
+    #[track_caller]
+    pub fn global(&self) -> Value {
+        self.walcache.global_key().and_then(|key| self.json_at(key)).unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn json_at(&self, key: &str) -> Option<Value> {
+        Some(serde_json::from_str(&self.redis.get(key)?).expect("valid JSON"))
+    }
+
+    pub fn subscribe(&self, cache: &str) -> Subscriber {
+        Subscriber::new(&self.redis, &self.walcache.key(&format!("config.{cache}")))
+    }
+
+    /// Asks for a full sync of one cache, or of all with an empty name, once the daemon listens.
+    #[track_caller]
+    pub fn force_sync(&self, cache: &str) {
+        let channel = self.walcache.key("config.sync.force");
+        eventually("a listener", || {
+            holds(self.redis.command::<u32>(&["PUBLISH", &channel, cache]), |heard| *heard > 0)
+        });
+    }
+}

@@ -3,5 +3,17 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod atomicity;
 mod encoder;
+mod events;
+mod fixtures;
+mod full_sync;
+mod global_config;
 mod harness;
+mod lifecycle;
+mod random_crashes;
+mod registry;
+mod rows;
+mod settings;
+mod status;
+mod values;

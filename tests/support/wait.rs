@@ -21,13 +21,14 @@ pub fn eventually_within<T>(limit: Duration, what: &str, mut condition: impl FnM
             Err(mismatch) if start.elapsed() > limit => panic!("waited {limit:?} for {what}: {mismatch}"),
             // Slower with time, so that polling does not starve what it waits for.
             Err(_) => {
-                std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(250)))
+                std::thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(250)));
             }
         }
     }
 }
 
 /// `assert_eq!` as a condition.
+#[expect(clippy::needless_pass_by_value, reason = "callers pass temporaries, as they do to assert_eq!")]
 pub fn equal<A: PartialEq<B> + Debug, B: Debug>(actual: A, expected: B) -> Result<(), String> {
     if actual == expected { Ok(()) } else { Err(format!("expected {expected:?}, found {actual:?}")) }
 }

@@ -1,0 +1,106 @@
+//! The full sync: first fill and repair, beside the stream.
+
+use std::time::Duration;
+
+use crate::fixtures::{LINE, MACHINE, during, line, machine};
+use crate::support::{Oracle, World, eventually, holds, seed};
+
+/// Enough rows for a fill to take many writes.
+const BIG: &str = "
+    CREATE TABLE big (id int PRIMARY KEY, n int, pad text);
+    INSERT INTO big SELECT id, 0, repeat('x', 100) FROM generate_series(1, 30000) id;";
+
+#[test]
+fn writes_during_a_fill_are_not_lost() {
+    let mut rng = fastrand::Rng::with_seed(seed());
+    let world = World::new();
+    let _daemon = world.mirror(BIG, &[]);
+    let mut session = world.postgres.connect();
+    let write = || {
+        let [updated, deleted, inserted] = [(); 3].map(|()| rng.u32(1..33_000));
+        let sql = format!(
+            "UPDATE big SET n = n + 1 WHERE id = {updated};
+             DELETE FROM big WHERE id = {deleted};
+             INSERT INTO big VALUES ({inserted}, -1, '') ON CONFLICT DO NOTHING"
+        );
+        session.batch_execute(&sql).unwrap();
+        std::thread::sleep(Duration::from_millis(1));
+    };
+    during(write, || {
+        world.register("big");
+        world.reaches("big", "live");
+    });
+    world.converges(&Oracle::table("big"));
+}
+
+#[test]
+fn a_transaction_open_at_registration_is_not_lost() {
+    let world = World::new();
+    let _daemon = world.mirror(MACHINE, &[]);
+    let mut session = world.postgres.connect();
+    session.batch_execute("BEGIN; INSERT INTO machine VALUES (9, 'in neither stream nor snapshot')").unwrap();
+    world.register("machine");
+    let published = "SELECT tablename FROM pg_publication_tables WHERE tablename = 'machine'";
+    eventually("the table to be published", || holds(world.postgres.rows(published), |rows| !rows.is_empty()));
+    world.walcache.status(); // Time for a fill that would not wait.
+    session.batch_execute("COMMIT").unwrap();
+    world.converges(&machine());
+}
+
+#[test]
+fn a_fill_survives_being_killed() {
+    let world = World::new();
+    let mut daemon = world.mirror(BIG, &[]);
+    world.register("big");
+    for progress in [1, 15_000] {
+        let filled = || world.redis.command::<u32>(&["SCARD", "config.big.index"]);
+        eventually("the fill to get under way", || holds(filled(), |rows| *rows >= progress));
+        daemon.kill();
+        if let Some(entry) = world.global().get("big") {
+            assert!(entry.as_object().unwrap().len() > 29_000, "global:config shows part of a first fill");
+        }
+        world.sql(&format!("DELETE FROM big WHERE id % 100 = {progress} % 7; UPDATE big SET n = n + 1 WHERE id < 50"));
+        daemon = world.run();
+    }
+    world.settles(&Oracle::table("big"));
+}
+
+#[test]
+fn a_first_fill_removes_strays_from_its_own_namespace_only() {
+    let world = World::new();
+    let neighbours = ["config.machine", "config.machines.1", "dev:config.machine.1", "session:1"];
+    for key in neighbours.iter().chain(&["config.machine.1", "config.machine.3", "config.machine.not.an.id"]) {
+        world.redis.run(&["SET", key, "old"]);
+    }
+    world.redis.run(&["SADD", "config.machine.index", "3", "77"]);
+    world.redis.run(&["HSET", "config.machine.hash", "a", "b"]);
+    let _daemon = world.mirror(MACHINE, &[machine()]);
+    for key in neighbours {
+        assert_eq!(world.redis.get(key).as_deref(), Some("old"), "{key}");
+    }
+}
+
+#[test]
+fn a_forced_sync_repairs_damage() {
+    let world = World::new().with("CACHE_PREFIX", "dev");
+    let _daemon = world.mirror(MACHINE, &[machine()]);
+    world.redis.run(&["MSET", "dev:config.machine.1", "{}", "dev:config.machine.9", "{}"]);
+    world.redis.run(&["SREM", "dev:config.machine.index", "2"]);
+    world.redis.run(&["SADD", "dev:config.machine.index", "8"]);
+    world.force_sync("machine");
+    world.converges(&machine());
+}
+
+#[test]
+fn a_forced_sync_covers_the_named_cache_or_all() {
+    let world = World::new();
+    let _daemon = world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]);
+    let counts = || [world.full_syncs("machine"), world.full_syncs("line")];
+    let [machines, lines] = counts();
+
+    world.force_sync("no such cache");
+    world.force_sync("machine");
+    eventually("one sync", || holds(counts(), |now| *now == [machines + 1, lines]));
+    world.force_sync("");
+    eventually("a sync of each", || holds(counts(), |now| *now == [machines + 2, lines + 1]));
+}

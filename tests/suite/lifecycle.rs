@@ -1,0 +1,83 @@
+//! Starting, stopping and starting again.
+
+use crate::fixtures::{LINE, MACHINE, machine};
+use crate::support::{Signal, World, equal, eventually};
+
+#[test]
+fn run_creates_the_registry_the_publication_and_the_slot() {
+    let world = World::new().with("CACHE_PREFIX", "dev");
+    let _daemon = world.run();
+    assert_eq!(world.postgres.value("SELECT slot_name FROM pg_replication_slots"), "walcache_postgres_dev");
+    assert_eq!(world.postgres.value("SELECT pubname FROM pg_publication"), "walcache_postgres_dev");
+    assert_eq!(world.postgres.value("SELECT count(*) FROM public.kv_cache_table"), "0");
+}
+
+#[test]
+fn the_slot_and_the_publication_can_be_named() {
+    let world = World::new().with("WALCACHE_SLOT", "my_slot").with("WALCACHE_PUBLICATION", "My Tables");
+    let _daemon = world.mirror(MACHINE, &[machine()]);
+    world.follows(&machine(), "DELETE FROM machine");
+    assert_eq!(world.postgres.value("SELECT slot_name FROM pg_replication_slots"), "my_slot");
+    assert_eq!(world.postgres.value("SELECT pubname FROM pg_publication"), "My Tables");
+}
+
+#[test]
+fn a_restart_resumes_with_no_full_sync_and_no_repeated_event() {
+    let world = World::new();
+    let mut daemon = world.mirror(MACHINE, &[machine()]);
+    let syncs = world.full_syncs("machine");
+    let events = world.subscribe("machine");
+    world.sql("UPDATE machine SET name = 'before' WHERE id = 1");
+    let first_seq = events.next()["seq"].as_u64().unwrap();
+
+    for (signal, seq) in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGKILL].into_iter().zip(first_seq + 1..) {
+        let exit = daemon.stop_with(signal);
+        assert!(exit.success() || signal == Signal::SIGKILL, "{signal} gave {exit}");
+        world.sql(&format!("UPDATE machine SET name = '{signal}' WHERE id = 1"));
+        daemon = world.run();
+
+        let event = events.next();
+        assert!(event["row"]["name"] == signal.as_str() && event["seq"] == seq, "after {signal}: {event}");
+        world.converges(&machine());
+        assert_eq!(world.full_syncs("machine"), syncs, "after {signal}");
+    }
+}
+
+#[test]
+fn a_second_copy_waits_and_takes_over() {
+    let world = World::new();
+    let leader = world.mirror(MACHINE, &[machine()]);
+    let standby = world.walcache.spawn(&["run"]);
+    world.follows(&machine(), "UPDATE machine SET name = 'by the leader'");
+    leader.kill();
+    world.follows(&machine(), "UPDATE machine SET name = 'by the standby'");
+    standby.terminate();
+}
+
+#[test]
+fn an_outage_does_not_end_the_daemon_but_sigterm_during_one_does() {
+    let world = World::new();
+    let daemon = world.mirror(MACHINE, &[machine()]);
+    world.postgres.restart();
+    world.follows(&machine(), "UPDATE machine SET name = 'after Postgres'");
+    world.redis.restart();
+    world.follows(&machine(), "UPDATE machine SET name = 'after Redis'");
+    world.redis.stop();
+    world.postgres.stop();
+    daemon.terminate();
+}
+
+#[test]
+fn the_slot_advances_while_only_other_tables_change() {
+    let world = World::new();
+    let _daemon = world.mirror(MACHINE, &[machine()]);
+    world.sql(LINE);
+    let end = world.postgres.value("SELECT pg_current_wal_lsn()");
+    let confirmed = eventually("the slot to advance", || {
+        let confirmed = world.postgres.value("SELECT confirmed_flush_lsn FROM pg_replication_slots");
+        equal(world.postgres.value(&format!("SELECT '{confirmed}'::pg_lsn >= '{end}'")), "t").map(|()| confirmed)
+    });
+    let checkpoint: String = world.redis.command(&["HGET", "walcache:state", "lsn"]);
+    let held = format!("SELECT '{confirmed}'::pg_lsn <= '{checkpoint}'");
+    assert_eq!(world.postgres.value(&held), "t", "Postgres was told an LSN that Redis does not hold: {held}");
+}

@@ -1,0 +1,78 @@
+//! Wrong settings end `run` at once, with the cause and the fix, and never show a password.
+
+use crate::fixtures::{MACHINE, machine};
+use crate::support::{Port, Postgres, Redis, Walcache, World};
+
+const SECRET: &str = "hunter2secret";
+
+#[track_caller]
+fn assert_refuses(walcache: &Walcache, arguments: &[&str], code: i32, mentions: &[&str]) {
+    let outcome = walcache.cli(arguments);
+    assert_eq!((outcome.code, outcome.stdout.as_str()), (Some(code), ""), "{outcome:?}");
+    assert!(!outcome.stderr.contains(SECRET), "{outcome:?}");
+    for words in mentions {
+        assert!(outcome.stderr.to_lowercase().contains(&words.to_lowercase()), "no {words:?} in {outcome:?}");
+    }
+}
+
+#[test]
+fn wal_level_must_be_logical() {
+    let world = World::on(Postgres::new(&["wal_level=replica"]), Redis::new(&[]));
+    assert_refuses(&world.walcache, &["run"], 1, &["wal_level", "logical", "restart"]);
+}
+
+#[test]
+fn a_role_needs_its_password_and_the_replication_privilege() {
+    let world = World::new();
+    world.sql(&format!("CREATE ROLE app LOGIN PASSWORD '{SECRET}'; ALTER DATABASE postgres OWNER TO app"));
+    let wrong = world.postgres.url_as(&format!("app:{SECRET}x"));
+    assert_refuses(&world.walcache, &["run", "--database-url", &wrong], 1, &["password", "app"]);
+
+    let url = world.postgres.url_as("app");
+    let world = world.with("DATABASE_URL", &url).with("PGPASSWORD", SECRET);
+    assert_refuses(&world.walcache, &["run"], 1, &["ALTER ROLE", "app", "REPLICATION"]);
+
+    world.sql("ALTER ROLE app REPLICATION");
+    let daemon = world.mirror(&format!("{MACHINE} ALTER TABLE machine OWNER TO app"), &[machine()]);
+    world.follows(&machine(), "DELETE FROM machine");
+    assert!(!daemon.log().contains(SECRET));
+}
+
+#[test]
+fn an_unreachable_server_is_named() {
+    let world = World::new();
+    let closed = Port::reserve();
+    let port = closed.number.to_string();
+    for (flag, scheme) in [("--database-url", "postgres"), ("--redis-url", "redis")] {
+        let url = format!("{scheme}://app:{SECRET}@127.0.0.1:{port}");
+        assert_refuses(&world.walcache, &["run", flag, &url], 1, &[scheme, &port]);
+    }
+}
+
+#[test]
+fn a_missing_database_is_named() {
+    let world = World::new();
+    let url = format!("{}_typo", world.postgres.url());
+    assert_refuses(&world.walcache, &["run", "--database-url", &url], 1, &["postgres_typo"]);
+}
+
+#[test]
+fn redis_needs_its_password() {
+    let world = World::on(Postgres::new(&[]), Redis::new(&["--requirepass", "another"]));
+    let wrong = format!("redis://:{SECRET}@127.0.0.1:{}", world.redis.port());
+    assert_refuses(&world.walcache, &["run", "--redis-url", &wrong], 1, &["redis", "password"]);
+    assert_refuses(&world.walcache, &["run"], 1, &["redis", "password"]);
+}
+
+#[test]
+fn wrong_usage_exits_2_and_help_hides_passwords() {
+    let closed = Port::reserve();
+    let url = |scheme| format!("{scheme}://app:{SECRET}@127.0.0.1:{}", closed.number);
+    let walcache = Walcache::new(&url("postgres"), &url("redis"));
+    assert_refuses(&walcache, &["sprint"], 2, &["sprint"]);
+    assert_refuses(&walcache, &["run", "--events", "loud"], 2, &["--events", "pubsub"]);
+    assert_refuses(&walcache.with("WALCACHE_JSON_STYLE", "xml"), &["run"], 2, &["--json-style", "node"]);
+
+    let help = walcache.cli(&["run", "--help"]);
+    assert!(help.code == Some(0) && help.stdout.contains("DATABASE_URL") && !help.stdout.contains(SECRET), "{help:?}");
+}

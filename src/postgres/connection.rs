@@ -1,0 +1,77 @@
+//! An ordinary SQL connection.
+
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::time::timeout;
+use tokio_postgres::Client;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::handshake::{self, Purpose, Route, Session};
+use super::paced::Valve;
+use super::target::Target;
+use crate::Result;
+
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A client whose socket closes as soon as it is dropped, with no wait for a running query.
+pub(crate) struct Connection {
+    client: Client,
+    route: Route,
+    _driver: Driver,
+}
+
+struct Driver {
+    valve: Valve,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.valve.close();
+    }
+}
+
+impl Target {
+    /// Connects with walcache's fixed output settings, and then `settings`.
+    pub(crate) async fn connect(&self, application_name: &str, settings: &[(&str, &str)]) -> Result<Connection> {
+        let purpose = Purpose { application_name, settings, replication: false };
+        let Session { client, driver, link, route } = Box::pin(handshake::open(self, &purpose)).await?;
+        let task = tokio::spawn(async move {
+            if let Err(error) = driver.await {
+                tracing::debug!("a Postgres connection ended: {}", crate::Error::from(error));
+            }
+        });
+        Ok(Connection { client, route, _driver: Driver { valve: link.valve, _task: AbortOnDropHandle::new(task) } })
+    }
+}
+
+impl Connection {
+    /// Closes it and asks the server to stop its query, which would otherwise run on until it had something to send.
+    pub(crate) fn cancel(self) {
+        let Ok(runtime) = Handle::try_current() else { return };
+        let (token, route) = (self.client.cancel_token(), self.route);
+        runtime.spawn(async move {
+            match timeout(CANCEL_TIMEOUT, route.cancel(&token)).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => tracing::debug!("cannot cancel a query: {error}"),
+                Err(_) => tracing::debug!("cannot cancel a query: Postgres does not answer"),
+            }
+        });
+    }
+}
+
+impl Deref for Connection {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl DerefMut for Connection {
+    fn deref_mut(&mut self) -> &mut Client {
+        &mut self.client
+    }
+}

@@ -1,0 +1,63 @@
+//! Why a connection failed, and what the user can do about it.
+
+use std::fmt::Display;
+
+use postgres_protocol::escape::escape_identifier;
+
+use crate::Error;
+use crate::error::Scope;
+use crate::postgres::target::Target;
+
+const BYPASS_POOLER: &str = "point the database URL at Postgres itself: a connection pooler such as PgBouncer carries \
+                             neither walcache's session settings nor its replication stream";
+
+pub(super) fn unreachable(cause: impl Display) -> Error {
+    Error::session(cause).fix("check that Postgres is running, and the host and port in the database URL")
+}
+
+pub(super) fn setting_ignored(name: &str) -> Error {
+    Error::session(format_args!("the server ignored the start-up setting {name}")).fix(BYPASS_POOLER)
+}
+
+/// Adds the fix to a failed login. Only a server that is starting or full is worth simply asking again.
+pub(super) fn explain(mut error: Error, target: &Target) -> Error {
+    let (role, database) = (escape_identifier(target.user()), escape_identifier(target.database()));
+    let text = error.to_string();
+    let says = |words| text.contains(words);
+    if error.scope != Scope::Busy || says("max_wal_senders") {
+        error.scope = Scope::Session;
+    }
+    let fix = match error.code.as_deref().unwrap_or_default() {
+        _ if says("unsupported startup parameter") => BYPASS_POOLER.to_owned(),
+        _ if says("max_wal_senders") => {
+            "raise max_wal_senders (ALTER SYSTEM SET max_wal_senders = 20) and restart Postgres".to_owned()
+        }
+        "53300" => "close other connections, or raise max_connections or the role's CONNECTION LIMIT".to_owned(),
+        "28P01" => "correct the user and password in the database URL, or PGPASSWORD".to_owned(),
+        "3D000" => format!("correct the name in the database URL, or run CREATE DATABASE {database}"),
+        "28000" if says("pg_hba.conf") => format!(
+            "put the line `host {database} {role} <this machine's address>/32 scram-sha-256` (`local`, with no \
+             address, for a socket) early in pg_hba.conf and run SELECT pg_reload_conf(); or, if only `hostssl` \
+             lines are meant to match, use sslmode=require"
+        ),
+        "28000" if says("certificate") => {
+            format!("add sslcert and sslkey to the database URL, for a certificate issued to {role}")
+        }
+        "28000" if says("not permitted to log in") => format!("ALTER ROLE {role} LOGIN"),
+        "28000" => "correct the user in the database URL, or its method in pg_hba.conf".to_owned(),
+        "42501" if says("walsender") || says("WAL sender") => {
+            format!("ALTER ROLE {role} REPLICATION (on Amazon RDS: GRANT rds_replication TO {role})")
+        }
+        "42501" if says("CONNECT") => format!("GRANT CONNECT ON DATABASE {database} TO {role}"),
+        "42501" | "42601" | "42704" | "22023" => "correct `options` in the database URL, or PGOPTIONS".to_owned(),
+        "" if says("password missing") => "put the password in the database URL, PGPASSWORD or ~/.pgpass".to_owned(),
+        "" if says("channel binding") => {
+            "use TLS and scram-sha-256 in pg_hba.conf, or drop channel_binding=require".to_owned()
+        }
+        "" if says("unsupported") => format!("let {role} in by scram-sha-256 or cert in pg_hba.conf"),
+        "" if says("alert") => "give sslcert a certificate from a CA in the server's ssl_ca_file".to_owned(),
+        "" => return unreachable(error),
+        _ => return error,
+    };
+    error.fix(fix)
+}

@@ -1,0 +1,200 @@
+//! The replication connection. Frames are borrowed from its read buffer, with no copy or allocation for each.
+
+mod inbox;
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::{BufMut, BytesMut};
+use pgwire_replication::Lsn;
+use pgwire_replication::protocol::framing::{read_backend_message, write_query};
+use pgwire_replication::protocol::unix_to_pg_timestamp;
+use postgres_protocol::escape::escape_identifier;
+use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
+use tokio::time::{Instant, timeout};
+use tokio_postgres::{Client, SimpleQueryMessage};
+
+pub(crate) use self::inbox::Frame;
+use self::inbox::{GULP, Inbox, server_error};
+use super::handshake::{self, Link, Purpose, Session};
+use super::target::Target;
+use crate::{Error, Result};
+
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Which history a server is on, and how far it has come.
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    pub system_id: String,
+    pub timeline: u32,
+    pub flushed: Lsn,
+}
+
+/// A logical replication stream.
+pub(crate) struct Stream {
+    link: Link,
+    inbox: Inbox,
+    /// Reports not yet written, so that an interrupted one is finished and not torn.
+    outbox: BytesMut,
+    /// A Unix socket holds too few messages to be left alone for a pause.
+    pace: bool,
+    /// The last read left bytes behind, so the next would not wait and give other tasks their turn.
+    must_yield: bool,
+    silence: Duration,
+}
+
+impl Stream {
+    pub(crate) async fn connect(target: &Target, application_name: &str) -> Result<(Self, Identity)> {
+        let purpose = Purpose { application_name, settings: &[("wal_sender_timeout", "60s")], replication: true };
+        let Session { client, driver, link, route } = Box::pin(handshake::open(target, &purpose)).await?;
+        let identity = within(COMMAND_TIMEOUT, async {
+            tokio::select! {
+                identity = identify(&client) => identity,
+                ended = driver => Err(ended.map_or_else(Error::from, |()| lost("it was closed"))),
+            }
+        });
+        let identity = identity.await?;
+        let stream = Self {
+            link,
+            inbox: Inbox::default(),
+            outbox: BytesMut::new(),
+            pace: route.is_tcp(),
+            must_yield: false,
+            silence: Duration::ZERO,
+        };
+        Ok((stream, identity))
+    }
+
+    /// Starts streaming. After a refusal, such as for a slot that is still in use, it may be called again.
+    pub(crate) async fn start(&mut self, slot: &str, publication: &str, from: Lsn) -> Result<()> {
+        // The replication grammar has no `E''` strings, so `escape_literal` will not do.
+        let (slot, publication) = (escape_identifier(slot), escape_identifier(publication).replace('\'', "''"));
+        let command = format!(
+            "START_REPLICATION SLOT {slot} LOGICAL {from} \
+             (proto_version '1', publication_names '{publication}', messages 'true')"
+        );
+        within(COMMAND_TIMEOUT, async {
+            write_query(&mut self.link, &command).await.map_err(lost)?;
+            let mut refusal = None;
+            loop {
+                match read_backend_message(&mut self.link).await {
+                    Ok(message) if message.is_copy_both_response() => return Ok(()),
+                    Ok(message) if message.is_error() => refusal = Some(server_error(&message.payload)),
+                    Ok(message) if !message.is_ready_for_query() => {}
+                    Ok(_) => return Err(refusal.unwrap_or_else(|| lost("it did not start"))),
+                    Err(error) => return Err(refusal.unwrap_or_else(|| lost(error))),
+                }
+            }
+        })
+        .await
+    }
+
+    /// Waits until `next` has a frame. Cancel-safe. The stream's end is reported after the frames before it, less
+    /// those of an unfinished transaction that was being held back.
+    pub(crate) async fn fill(&mut self) -> Result<()> {
+        while !self.inbox.release()? {
+            if std::mem::take(&mut self.must_yield) {
+                tokio::task::yield_now().await;
+            }
+            self.inbox.make_room();
+            let wait = Wait { since: Instant::now(), stream: self };
+            wait.for_bytes().await;
+            self.silence = Duration::ZERO;
+        }
+        Ok(())
+    }
+
+    /// The next frame. They run out between transactions, unless one is too large to hold back.
+    pub(crate) fn next(&mut self) -> Option<Frame<'_>> {
+        self.inbox.next()
+    }
+
+    /// Moves the slot to `confirmed`, and with `ping` asks for a keepalive.
+    ///
+    /// A second update follows that has no flush position. Postgres does not choose such a standby as a synchronous
+    /// one, and at shutdown it then waits only for `received`.
+    pub(crate) async fn report(&mut self, confirmed: Lsn, received: Lsn, ping: bool) -> Result<()> {
+        let now = unix_to_pg_timestamp(jiff::Timestamp::now().as_microsecond());
+        for (written, flushed, reply) in [(confirmed, confirmed, false), (received, Lsn::ZERO, ping)] {
+            self.outbox.put_slice(b"d\0\0\0\x26r");
+            for position in [written, flushed, flushed] {
+                self.outbox.put_u64(position.0);
+            }
+            self.outbox.put_i64(now);
+            self.outbox.put_u8(reply.into());
+        }
+        within(REPORT_TIMEOUT, async {
+            self.link.write_all_buf(&mut self.outbox).await.map_err(lost)?;
+            self.link.flush().await.map_err(lost)
+        })
+        .await
+    }
+
+    /// How long `fill` has wanted bytes without getting any. Time outside `fill` does not count.
+    pub(crate) fn silence(&self) -> Duration {
+        self.silence
+    }
+
+    /// Reads what the socket has, up to a gulp. TLS gives it a few records at a time.
+    fn poll_gulp(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut total = 0;
+        while total < GULP && !self.inbox.has_ended() {
+            let mut room = ReadBuf::new(self.inbox.room());
+            match Pin::new(&mut self.link).poll_read(cx, &mut room).map_ok(|()| room.filled().len()) {
+                Poll::Pending if total == 0 => return Poll::Pending,
+                Poll::Pending => break,
+                Poll::Ready(Err(error)) => self.inbox.end(lost(error)),
+                Poll::Ready(Ok(0)) => self.inbox.end(lost("it was closed")),
+                Poll::Ready(Ok(count)) => {
+                    total += count;
+                    self.inbox.received(count);
+                    self.link.valve.set_backlog(self.pace && self.inbox.is_backlog());
+                }
+            }
+        }
+        self.must_yield = total >= GULP;
+        Poll::Ready(())
+    }
+}
+
+/// Adds its lifetime to the silence, also when `fill` is cancelled.
+struct Wait<'a> {
+    since: Instant,
+    stream: &'a mut Stream,
+}
+
+impl Wait<'_> {
+    async fn for_bytes(self) {
+        poll_fn(|cx| self.stream.poll_gulp(cx)).await;
+    }
+}
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        self.stream.silence += self.since.elapsed();
+    }
+}
+
+async fn identify(client: &Client) -> Result<Identity> {
+    let identity = client.simple_query("IDENTIFY_SYSTEM").await?.iter().find_map(|message| {
+        let SimpleQueryMessage::Row(row) = message else { return None };
+        let column = |index: usize| row.try_get(index).ok().flatten();
+        Some(Identity {
+            system_id: column(0)?.to_owned(),
+            timeline: column(1)?.parse().ok()?,
+            flushed: Lsn::parse(column(2)?).ok()?,
+        })
+    });
+    identity.ok_or_else(|| Error::session("Postgres gave no usable answer to IDENTIFY_SYSTEM"))
+}
+
+async fn within<T>(limit: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(limit, step).await.map_err(|_| lost(format_args!("no answer within {} s", limit.as_secs())))?
+}
+
+fn lost(cause: impl std::fmt::Display) -> Error {
+    Error::session(format_args!("the replication connection to Postgres failed: {cause}"))
+}

@@ -17,6 +17,10 @@ pub(crate) enum Scope {
     Cache,
     /// A server cannot serve just now: the same step is tried again.
     Busy,
+    /// The stream does not continue from the checkpoint: everything restarts with a full sync.
+    Gap,
+    /// The slot is of no more use: like a gap, with a new slot.
+    Slot,
     /// Everything restarts from the checkpoint. At first start this means bad settings, and the daemon exits.
     Session,
 }
@@ -32,7 +36,7 @@ pub struct Error {
 }
 
 impl Error {
-    fn new(scope: Scope, message: impl Display) -> Self {
+    pub(crate) fn new(scope: Scope, message: impl Display) -> Self {
         Self { scope, code: None, message: message.to_string() }
     }
 

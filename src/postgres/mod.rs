@@ -1,1 +1,47 @@
-//! postgres
+//! Everything that talks to Postgres.
+
+mod connection;
+pub(crate) mod control;
+mod handshake;
+pub(crate) mod inspect;
+pub(crate) mod marks;
+mod paced;
+pub(crate) mod pool;
+pub(crate) mod publication;
+pub(crate) mod read;
+pub(crate) mod registry;
+pub(crate) mod slot;
+mod snapshot;
+mod stream;
+mod target;
+mod tls;
+
+use std::time::Duration;
+
+use pgwire_replication::Lsn;
+
+pub(crate) use self::connection::Connection;
+pub(crate) use self::snapshot::Snapshot;
+pub(crate) use self::stream::{Frame, Stream};
+pub(crate) use self::target::Target;
+use crate::error::{Error, Result};
+
+/// How long Postgres may take over walcache's own small queries before the connection counts as dead.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Awaits one of walcache's own small queries.
+pub(crate) async fn promptly<T, E: Into<Error>>(query: impl Future<Output = Result<T, E>>) -> Result<T> {
+    match tokio::time::timeout(PATIENCE, query).await {
+        Ok(answer) => answer.map_err(Into::into),
+        Err(_) => Err(Error::session(format_args!("Postgres gave no answer for {PATIENCE:?}"))),
+    }
+}
+
+fn parse_lsn(text: &str) -> Result<Lsn> {
+    text.parse().map_err(Error::session)
+}
+
+/// Reads a value that a query built as JSON.
+fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| Error::session(format_args!("unexpected answer from Postgres: {error}")))
+}

@@ -1,1 +1,25 @@
-//! store
+//! Everything that talks to Redis: key names, the commit, the checkpoint and `global:config`.
+
+mod batch;
+mod damage;
+mod document;
+mod events;
+mod global;
+mod keys;
+mod link;
+mod mailbox;
+mod reader;
+mod rows;
+mod state;
+mod transaction;
+mod writer;
+
+pub(crate) use self::batch::{Batch, Change, Milestone, Outcome};
+pub use self::events::Events;
+pub(crate) use self::keys::{CacheId, Keys, Space};
+pub(crate) use self::link::Address;
+pub(crate) use self::mailbox::{Letter, Mailbox};
+pub(crate) use self::reader::Reader;
+pub(crate) use self::rows::{Op, Row, Rows};
+pub(crate) use self::state::{Checkpoint, DeadLetter, Origin, Record, Refusals, State};
+pub(crate) use self::writer::Writer;

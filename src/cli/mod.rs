@@ -1,0 +1,86 @@
+//! The command line.
+
+mod run;
+mod status;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use tracing_subscriber::EnvFilter;
+
+use crate::error::{Error, Result};
+use crate::settings::{Config, Settings};
+
+/// Keeps Redis equal to the result of Postgres queries
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    settings: Settings,
+    /// How logs are written to stderr; RUST_LOG sets their level
+    #[arg(long, global = true, env = "WALCACHE_LOG_FORMAT", ignore_case = true, default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon; a second copy waits as standby
+    Run,
+    /// Show the state of each cache
+    Status(status::Args),
+}
+
+/// How a command that ran to its end came out.
+enum Verdict {
+    Fine,
+    Problem,
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    let logs =
+        logs.with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("walcache=info")));
+    match cli.log_format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+    // One thread: the work is a few microseconds a row, and waking another thread would cost more than that.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::session);
+    let outcome = runtime.and_then(|runtime| {
+        let outcome = runtime.block_on(execute(cli));
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(Verdict::Fine) => ExitCode::SUCCESS,
+        Ok(Verdict::Problem) => ExitCode::FAILURE,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn execute(cli: Cli) -> Result<Verdict> {
+    let config = Config::new(&cli.settings)?;
+    match cli.command {
+        Command::Run => run::run(config).await,
+        Command::Status(args) => status::run(&config, &args).await,
+    }
+}
+
+/// Prints a result. A reader that has gone, as `head` does, is no error.
+fn say(text: impl std::fmt::Display) {
+    use std::io::Write;
+    _ = writeln!(std::io::stdout(), "{text}");
+}

@@ -1,0 +1,108 @@
+//! `walcache status`
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+
+use super::{Verdict, say};
+use crate::engine::requests::{self, Request};
+use crate::error::{Error, Result};
+use crate::observe::{Board, Phase, Status};
+use crate::postgres::control::session_name;
+use crate::postgres::slot;
+use crate::settings::Config;
+use crate::store::Reader;
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
+    let status = fetch(config, &Reader::connect(&config.redis, &config.keys).await?).await?;
+    if args.json {
+        say(serde_json::to_string(&status).map_err(Error::session)?);
+    } else {
+        print(&status);
+    }
+    Ok(if status.is_healthy() { Verdict::Fine } else { Verdict::Problem })
+}
+
+/// The daemon's own word, or else what it last stored.
+pub(super) async fn fetch(config: &Config, reader: &Reader) -> Result<Status> {
+    if let Some(status) = requests::ask(config, reader, Request::Status, Duration::from_secs(3)).await? {
+        return Ok(status);
+    }
+    let (board, state) = (Board::new(config), reader.state().await?);
+    board.load(&state);
+    board.set_phase(Phase::Stopped);
+    let spaces: Vec<_> = state.records.keys().map(|id| config.keys.space(id.clone())).collect();
+    spaces.iter().zip(reader.counts(&spaces).await?).for_each(|(space, rows)| board.set_rows(&space.id, rows));
+    let slot = async {
+        slot::find(&*config.postgres.connect(&session_name(&config.slot, "command"), &[]).await?, &config.slot).await
+    };
+    board.set_slot(slot.await.inspect_err(|error| tracing::warn!("{error}")).ok().flatten());
+    Ok(board.status())
+}
+
+fn print(status: &Status) {
+    say(match (&status.error, &status.lsn) {
+        (Some(error), _) => format!("Running, but not streaming: {error}"),
+        (None, Some(lsn)) if status.running => format!("Running, at {lsn}, {} ms behind.", status.lag_ms),
+        (None, None) if status.running => "Starting.".to_owned(),
+        (None, Some(lsn)) => format!("Not running. As last stored, at {lsn}:"),
+        (None, None) => {
+            "Not running, and Redis holds nothing under this prefix. Start it with `walcache run`.".to_owned()
+        }
+    });
+    if let Some(bytes) = status.slot.retained_bytes {
+        say(format_args!("The slot {} retains {} of WAL.", status.slot.name, ByteSize(bytes)));
+    }
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header([
+        "CACHE",
+        "STATE",
+        "MODE",
+        "ROWS",
+        "GLOBAL",
+        "FULL SYNCS",
+        "DEAD LETTERS",
+    ]);
+    let mut notes = Vec::new();
+    for cache in &status.caches {
+        let name = cache.name.escape_debug().to_string();
+        table.add_row([
+            name.clone(),
+            cache.state.name().to_owned(),
+            cache.mode.map_or("-", |mode| mode.name()).to_owned(),
+            cache.rows.to_string(),
+            if cache.in_global { "yes" } else { "no" }.to_owned(),
+            cache.full_syncs.to_string(),
+            cache.dead_letters.to_string(),
+        ]);
+        notes.extend(cache.error.iter().map(|error| format!("{name}: {error}")));
+        notes.extend(
+            cache
+                .too_large_for_global
+                .then(|| format!("{name}: left out of global:config, which holds at most 64 MiB")),
+        );
+        notes.extend(
+            (cache.skipped_rows > 0).then(|| format!("{name}: {} rows skipped for a NULL id", cache.skipped_rows)),
+        );
+        notes.extend(
+            cache.dead_letter_list.iter().map(|dead| format!("{name}: dead letter {:?}: {}", dead.id, dead.reason)),
+        );
+    }
+    notes.extend(
+        status.ignored.iter().map(|row| format!("{}: left out, as {}", row.table_name.escape_debug(), row.reason)),
+    );
+    if !status.caches.is_empty() {
+        say(format_args!("\n{}", table.trim_fmt()));
+    }
+    if !notes.is_empty() {
+        say(format_args!("\n{}", notes.join("\n")));
+    }
+}

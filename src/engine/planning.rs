@@ -1,0 +1,370 @@
+//! Follows the registry and the catalog, plans what has changed, and keeps the publication in step.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::context::{Context, Event};
+use super::pulse::Beat;
+use crate::error::{Error, Result, Scope};
+use crate::plan::catalog::Oid;
+use crate::plan::{self, Names, Plan, REGISTRY_CACHE, Registration, fingerprint};
+use crate::postgres::inspect::{self, Inspected};
+use crate::postgres::marks::{self, Marks};
+use crate::postgres::pool::Worker;
+use crate::postgres::publication::{self, Members, Publication};
+use crate::postgres::registry::{self, Registry};
+use crate::store::{CacheId, Refusals, State};
+
+/// How often a cache is refreshed whose query depends on what the WAL does not show.
+const DEFAULT_TIMER: Duration = Duration::from_secs(60);
+/// How often a registration that cannot be planned is tried again.
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Every cache that should exist.
+pub(super) struct Plans {
+    pub caches: Vec<Wanted>,
+    pub refusals: Refusals,
+    pub registry: Oid,
+}
+
+pub(super) struct Wanted {
+    pub id: CacheId,
+    pub row: String,
+    pub in_global: bool,
+    pub revision: u64,
+    pub refresh_every: Option<Duration>,
+    pub readiness: Readiness,
+}
+
+pub(super) enum Readiness {
+    Ready {
+        plan: Arc<Plan>,
+        fingerprint: u64,
+    },
+    /// A lock is in the way.
+    Waiting,
+    Failed(String),
+}
+
+pub(super) fn link_map_id(map: &Plan) -> CacheId {
+    CacheId::Links(fingerprint(&map.query))
+}
+
+struct Entry {
+    registration: Registration,
+    inspected: Result<Inspected>,
+    tried: Instant,
+}
+
+pub(super) struct Planner {
+    context: Arc<Context>,
+    registry: Registry,
+    /// The registry row that holds each name.
+    holders: HashMap<String, String>,
+    entries: BTreeMap<String, Entry>,
+    marks: Marks,
+    publication: Publication,
+    members: Members,
+    /// Tables that could not be published, and when that was last tried.
+    unpublished: (HashMap<Oid, Error>, Instant),
+    /// Of the plans that were last sent.
+    sent: u64,
+    annotate_after: Instant,
+}
+
+impl Planner {
+    pub fn new(context: Arc<Context>, publication: Publication, state: &State) -> Self {
+        let holders = state.records.iter().filter_map(|(id, record)| Some((id.name()?.to_owned(), record.row.clone())));
+        let (registry, entries, marks, members, sent) = Default::default();
+        let (unpublished, annotate_after) = ((HashMap::new(), Instant::now()), Instant::now());
+        Self {
+            holders: holders.collect(),
+            context,
+            registry,
+            entries,
+            marks,
+            publication,
+            members,
+            unpublished,
+            sent,
+            annotate_after,
+        }
+    }
+
+    pub async fn run(mut self, mut beats: watch::Receiver<Beat>) -> Result<()> {
+        let context = self.context.clone();
+        let mut looked_at = None;
+        loop {
+            let snapshot = tokio::select! {
+                changed = beats.changed() => Some(changed.map(|()| beats.borrow().pulse.snapshot.clone()).map_err(Error::session)?),
+                // The commit that caused it may not be visible yet. If this is too soon, the next beat finds it.
+                () = context.replan.notified() => {
+                    sleep(Duration::from_millis(5)).await;
+                    None
+                }
+            };
+            [&context.catalog, &context.rereads.pool, &context.syncs.pool].iter().for_each(|pool| pool.close_unused());
+            // While no transaction ends, neither registry nor catalog can change.
+            let is_waiting =
+                self.entries.values().any(|entry| entry.inspected.is_err()) || !self.unpublished.0.is_empty();
+            if snapshot.is_none() || snapshot != looked_at || is_waiting {
+                looked_at = match self.look().await {
+                    Ok(plans) => {
+                        if let Some(plans) = plans {
+                            context.tell(Event::Plans(plans)).await?;
+                        }
+                        snapshot
+                    }
+                    Err(error) if error.scope == Scope::Busy => None,
+                    Err(error) => return Err(error),
+                };
+            }
+            self.annotate().await;
+        }
+    }
+
+    /// Gives the plans if they have changed.
+    pub async fn look(&mut self) -> Result<Option<Plans>> {
+        let context = self.context.clone();
+        let worker = context.catalog.lease().await?;
+        let plans = self.look_with(&worker).await;
+        worker.finish(plans).await
+    }
+
+    async fn look_with(&mut self, worker: &Worker) -> Result<Option<Plans>> {
+        let config = self.context.config.clone();
+        let mut marks = self.read_marks(worker).await?;
+        let publication = self.find_publication(worker).await?;
+        let registry_error = match registry::read(worker, &config).await {
+            Ok(registry) => {
+                self.registry = registry;
+                None
+            }
+            // A migration may be about to create it again. Until then the caches go on as they were.
+            Err(error) if !self.registry.registrations.is_empty() && error.scope != Scope::Session => Some(error),
+            Err(error) => return Err(error),
+        };
+        let refusals = self.assign_names();
+        let via_root = publication.via_root && !publication.ours;
+        let replanned =
+            self.inspect(&marks, via_root, via_root != (self.publication.via_root && !self.publication.ours)).await?;
+        if let (Some(error), Some(own)) =
+            (registry_error.filter(|error| error.scope != Scope::Busy), self.entries.get_mut(REGISTRY_CACHE))
+        {
+            own.inspected = Err(error);
+        }
+        if replanned {
+            marks = self.read_marks(worker).await?;
+        }
+        let retry = !self.unpublished.0.is_empty() && self.unpublished.1.elapsed() > RETRY;
+        if replanned || retry || publication != self.publication || marks != self.marks {
+            if publication.ours {
+                self.unpublished = (publication.keep_in_step(worker, &self.tables()).await?, Instant::now());
+            }
+            self.publication = self.find_publication(worker).await?;
+            self.members = self.publication.members(worker).await?;
+        }
+        self.marks = marks;
+        let plans = self.compose(refusals);
+        let summary = fingerprint(plans.caches.iter().map(Wanted::summary).collect::<Vec<_>>());
+        let summary = fingerprint((summary, &plans.refusals.names, &plans.refusals.not_in_directus, plans.registry));
+        Ok((std::mem::replace(&mut self.sent, summary) != summary).then_some(plans))
+    }
+
+    fn inspected(&self) -> impl Iterator<Item = &Inspected> {
+        self.entries.values().filter_map(|entry| entry.inspected.as_ref().ok())
+    }
+
+    async fn read_marks(&self, worker: &Worker) -> Result<Marks> {
+        let objects: Vec<_> = self.inspected().flat_map(|inspected| inspected.marks.keys()).copied().collect();
+        marks::read(worker, &objects).await
+    }
+
+    async fn find_publication(&self, worker: &Worker) -> Result<Publication> {
+        let found = publication::find(worker, &self.context.config.publication).await?;
+        found
+            .filter(|found| found.oid == self.publication.oid)
+            .ok_or_else(|| Error::new(Scope::Gap, "the publication was dropped"))
+    }
+
+    /// Decides which row gets each name. In a clash the cache that is already running wins.
+    fn assign_names(&mut self) -> Refusals {
+        let mut rows: Vec<_> = self.registry.registrations.iter().enumerate().collect();
+        rows.sort_by_key(|(position, row)| *position > 0 && self.holders.get(&row.name) != Some(&row.row));
+        let mut refusals = Refusals { names: Vec::new(), not_in_directus: self.registry.not_in_directus.clone() };
+        let (mut names, mut known) = (Names::default(), std::mem::take(&mut self.entries));
+        for (_, registration) in rows {
+            match names.claim(&registration.name) {
+                Err(error) => refusals.names.push((registration.row.clone(), registration.name.clone(), error)),
+                Ok(()) => {
+                    let entry = known.remove(&registration.name).filter(|entry| entry.registration == *registration);
+                    let new = || Entry {
+                        registration: registration.clone(),
+                        inspected: Err(Error::busy("new")),
+                        tried: Instant::now(),
+                    };
+                    self.entries.insert(registration.name.clone(), entry.unwrap_or_else(new));
+                }
+            }
+        }
+        self.holders =
+            self.entries.iter().map(|(name, entry)| (name.clone(), entry.registration.row.clone())).collect();
+        // A removal changes what must be published, as a new plan does.
+        if !known.is_empty() {
+            self.marks.clear();
+        }
+        refusals
+    }
+
+    /// Plans what is new, has failed before, or rests on something that changed. Says whether any plan changed.
+    async fn inspect(&mut self, marks: &Marks, via_root: bool, all: bool) -> Result<bool> {
+        let moved = |inspected: &Inspected, counts: &dyn Fn(Oid) -> bool| {
+            let structure = |oid| marks.get(oid).map(|mark| mark.structure);
+            inspected.marks.iter().any(|(oid, mark)| counts(*oid) && structure(oid) != Some(mark.structure))
+        };
+        let is_due = |entry: &&mut Entry| match &entry.inspected {
+            Ok(inspected) => all || moved(inspected, &|_| true),
+            Err(error) => error.scope == Scope::Busy || entry.tried.elapsed() > RETRY,
+        };
+        let due: Vec<_> = self.entries.values_mut().filter(is_due).collect();
+        let attempts: Vec<_> =
+            due.iter().map(|entry| inspect_one(&self.context, &entry.registration, via_root)).collect();
+        let outcomes: Vec<_> = stream::iter(attempts).buffered(3).collect().await;
+        let mut changed = false;
+        for (entry, outcome) in due.into_iter().zip(outcomes) {
+            match (&entry.inspected, outcome) {
+                (_, Err(error)) if error.scope == Scope::Session => return Err(error),
+                // What has changed does not bear on its rows. It can go on until the lock is gone.
+                (Ok(old), Err(error))
+                    if error.scope == Scope::Busy && !all && !moved(old, &|oid| old.plan.rests_on.contains(&oid)) => {}
+                (old, outcome) => {
+                    changed |= old.is_ok() || outcome.is_ok();
+                    (entry.inspected, entry.tried) = (outcome, Instant::now());
+                }
+            }
+        }
+        Ok(changed)
+    }
+
+    /// The tables to publish. The registry is polled anyway; publishing it only makes its changes apply sooner.
+    fn tables(&self) -> BTreeMap<Oid, String> {
+        let sources = self.inspected().flat_map(|inspected| &inspected.plan.sources);
+        let mut tables: BTreeMap<_, _> = sources.map(|source| (source.table, source.sql_name.clone())).collect();
+        if self.registry.can_be_published {
+            tables.insert(self.registry.oid, self.registry.sql_name.clone());
+        }
+        tables
+    }
+
+    fn compose(&self, refusals: Refusals) -> Plans {
+        let (mut caches, mut link_maps) = (Vec::new(), BTreeMap::new());
+        for Entry { registration, inspected, .. } in self.entries.values() {
+            let mut refresh_every = registration.refresh_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+            let readiness =
+                match inspected.as_ref().map_err(Clone::clone).and_then(|inspected| self.check_published(inspected)) {
+                    Err(error) if error.scope == Scope::Busy => Readiness::Waiting,
+                    Err(error) => Readiness::Failed(error.to_string()),
+                    Ok(Inspected { plan, marks }) => {
+                        refresh_every = refresh_every.or((!plan.unobserved.is_empty()).then_some(DEFAULT_TIMER));
+                        let mut maps = Vec::new();
+                        for map in plan.link_maps() {
+                            let fingerprint = self.fingerprint(map, marks, ());
+                            link_maps.insert(link_map_id(map), Readiness::Ready { plan: map.clone(), fingerprint });
+                            maps.push(fingerprint);
+                        }
+                        let fingerprint =
+                            self.fingerprint(plan, marks, (registration, self.context.config.style, maps));
+                        Readiness::Ready { plan: plan.clone(), fingerprint }
+                    }
+                };
+            caches.push(Wanted {
+                id: CacheId::Named(registration.name.as_str().into()),
+                row: registration.row.clone(),
+                in_global: registration.in_global && self.context.config.keys.global.is_some(),
+                revision: if registration.name == REGISTRY_CACHE { self.registry.revision } else { 0 },
+                refresh_every,
+                readiness,
+            });
+        }
+        let hidden = |(id, readiness)| Wanted {
+            id,
+            row: String::new(),
+            in_global: false,
+            revision: 0,
+            refresh_every: None,
+            readiness,
+        };
+        caches.extend(link_maps.into_iter().map(hidden));
+        Plans { caches, refusals, registry: self.registry.oid }
+    }
+
+    fn check_published<'a>(&self, inspected: &'a Inspected) -> Result<&'a Inspected> {
+        for source in &inspected.plan.sources {
+            if let Some(problem) = self.publication.problem(&self.members, source.table, &source.sql_name) {
+                return Err(self.unpublished.0.get(&source.table).cloned().unwrap_or_else(|| Error::cache(problem)));
+            }
+        }
+        Ok(inspected)
+    }
+
+    /// Changes whenever the rows in Redis may no longer be what `plan` gives.
+    fn fingerprint(&self, plan: &Plan, marks: &Marks, more: impl std::hash::Hash) -> u64 {
+        let objects = marks.iter().filter(|(oid, _)| plan.rests_on.contains(oid)).map(|(oid, mark)| {
+            // The registry's own cache follows no table, so how the registry is published is nothing to it.
+            let follows = !plan.sources.is_empty() || !plan.unobserved.is_empty();
+            let file = self.marks.get(oid).map_or(0, |current| current.file);
+            (oid, mark.structure, follows.then(|| self.publication.continuity(&self.members, *oid, file)))
+        });
+        plan::fingerprint((&plan.statements, &plan.shape, plan.mode, objects.collect::<Vec<_>>(), more)).max(1)
+    }
+
+    /// Writes each cache's state beside its registration, where that differs.
+    async fn annotate(&mut self) {
+        if self.registry.notes.is_empty() || Instant::now() < self.annotate_after {
+            return;
+        }
+        let mut states = self.context.board.notes();
+        let differs = |(row, note): (_, &registry::Note)| {
+            Some((row, states.remove::<String>(row).filter(|state| state != note)?))
+        };
+        let notes: Vec<_> = self.registry.notes.iter().filter_map(differs).collect();
+        if notes.is_empty() {
+            return;
+        }
+        let written = async {
+            let worker = self.context.catalog.lease().await?;
+            let outcome = registry::annotate(&worker, &self.registry, &notes).await;
+            worker.finish(outcome).await
+        };
+        let pause = match written.await {
+            Ok(()) => Duration::from_millis(500),
+            Err(error) => {
+                tracing::debug!(%error, "cannot write sync_state and sync_error");
+                Duration::from_secs(30)
+            }
+        };
+        self.annotate_after = Instant::now() + pause;
+    }
+}
+
+async fn inspect_one(context: &Context, registration: &Registration, via_root: bool) -> Result<Inspected> {
+    let worker = context.catalog.lease().await?;
+    let inspected = inspect::inspect(&worker, &context.config, registration, via_root).await;
+    worker.finish(inspected).await
+}
+
+impl Wanted {
+    fn summary(&self) -> u64 {
+        let readiness = match &self.readiness {
+            Readiness::Ready { fingerprint, .. } => (*fingerprint, None),
+            Readiness::Waiting => (0, None),
+            Readiness::Failed(error) => (0, Some(error)),
+        };
+        fingerprint((&self.id, &self.row, self.revision, self.refresh_every, readiness))
+    }
+}

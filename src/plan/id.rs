@@ -1,0 +1,66 @@
+//! Ids: one column's text as it is, or several joined with `:`, with `\` and `:` escaped in each.
+
+use crate::pgoutput::Value;
+
+/// Why a row has no id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoId {
+    Null,
+    /// A part is a large value that the WAL left out.
+    Unchanged,
+}
+
+/// Replaces `out` with the id that `parts` form.
+pub fn join<'a>(parts: impl ExactSizeIterator<Item = Value<'a>>, out: &mut Vec<u8>) -> Result<(), NoId> {
+    out.clear();
+    let single = parts.len() == 1;
+    for (position, part) in parts.enumerate() {
+        match part {
+            Value::Null => return Err(NoId::Null),
+            Value::Unchanged => return Err(NoId::Unchanged),
+            Value::Text(text) if single => out.extend_from_slice(text),
+            Value::Text(text) => {
+                out.extend((position > 0).then_some(b':'));
+                for &byte in text {
+                    out.extend(matches!(byte, b'\\' | b':').then_some(b'\\'));
+                    out.push(byte);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The parts of an id of `count` columns.
+pub fn split(id: &[u8], count: usize) -> Vec<String> {
+    let id = String::from_utf8_lossy(id);
+    if count == 1 {
+        return vec![id.into_owned()];
+    }
+    let (mut parts, mut part, mut chars) = (Vec::with_capacity(count), String::new(), id.chars());
+    while let Some(c) = chars.next() {
+        match c {
+            '\\' => part.extend(chars.next()),
+            ':' => parts.push(std::mem::take(&mut part)),
+            _ => part.push(c),
+        }
+    }
+    parts.push(part);
+    parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_survive_joining() {
+        let mut id = Vec::new();
+        for (parts, joined) in [(&["a:b"][..], "a:b"), (&["a:b", "c\\", ""], "a\\:b:c\\\\:"), (&["", "é"], ":é")] {
+            join(parts.iter().map(|part| Value::Text(part.as_bytes())), &mut id).unwrap();
+            assert_eq!(id, joined.as_bytes());
+            assert_eq!(split(&id, parts.len()), parts);
+        }
+        assert_eq!(join([Value::Text(b"1"), Value::Null].into_iter(), &mut id), Err(NoId::Null));
+    }
+}

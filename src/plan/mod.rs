@@ -1,0 +1,127 @@
+//! From a registration and the catalog to a plan: a cache's mode, and how each change maps to its ids. No I/O.
+
+pub mod catalog;
+mod filter;
+pub mod id;
+mod planner;
+mod registration;
+mod shape;
+mod statements;
+
+use std::collections::BTreeSet;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use self::catalog::Oid;
+pub use self::filter::Filter;
+pub use self::planner::{default_query, plan};
+pub use self::registration::{Names, REGISTRY_CACHE, Registration};
+pub use self::shape::{MAX_ROW_BYTES, Shape, TooLarge};
+pub use self::statements::{KeyedQuery, Statements};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Rows are rendered from the WAL alone.
+    Direct,
+    /// Changes are traced to ids, which are read again.
+    Reread,
+    /// The query runs again after a change.
+    Refresh,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        ["direct", "reread", "refresh"][self as usize]
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The effective query.
+    pub query: String,
+    pub mode: Mode,
+    /// Why the mode is not a faster one.
+    pub why_not_faster: Option<String>,
+    /// What the query depends on that the WAL does not show. Any of it puts the cache on a timer.
+    pub unobserved: Vec<String>,
+    /// The relations and types, and perhaps [`catalog::ROUTINES`], whose definition bears on its rows.
+    pub rests_on: BTreeSet<Oid>,
+    pub shape: Shape,
+    pub statements: Statements,
+    /// Reads some ids again. A `refresh` cache has none.
+    pub reread: Option<KeyedQuery>,
+    pub sources: Vec<Source>,
+    /// The relations to lock before a snapshot, as SQL names them.
+    pub locks: Vec<String>,
+}
+
+/// One way in which changes of one published table reach a cache.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub table: Oid,
+    /// For messages.
+    pub label: String,
+    pub sql_name: String,
+    pub follow: Follow,
+}
+
+#[derive(Clone, Debug)]
+pub enum Follow {
+    Project(Projection),
+    Trace(Trace),
+    /// Any change refreshes the cache, for this reason.
+    Refresh(String),
+}
+
+/// A column that must be in the stream, with this type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Input {
+    pub name: String,
+    pub type_oid: Oid,
+}
+
+#[derive(Clone, Debug)]
+pub struct Projection {
+    /// The shape's values in order, then what only the filter reads.
+    pub inputs: Vec<Input>,
+    pub filter: Option<Filter>,
+}
+
+/// From a changed row's old and new link values to the ids that they bear on.
+#[derive(Clone, Debug)]
+pub struct Trace {
+    pub link: Vec<Input>,
+    /// Finds the ids for some link values. Without it the values are the ids.
+    pub lookup: Option<KeyedQuery>,
+    /// Remembers each row's link values, where the WAL does not have the old ones.
+    pub link_map: Option<Arc<Plan>>,
+    /// The equalities that are followed, for people.
+    pub path: String,
+    /// How many rows on the way to the id may move while a change is on its way.
+    pub hops: usize,
+    /// `CREATE INDEX` statements that would make it fast.
+    pub missing_indexes: Vec<String>,
+}
+
+impl Plan {
+    pub fn traces(&self) -> impl Iterator<Item = &Trace> {
+        self.sources.iter().filter_map(|source| match &source.follow {
+            Follow::Trace(trace) => Some(trace),
+            _ => None,
+        })
+    }
+
+    pub fn link_maps(&self) -> impl Iterator<Item = &Arc<Plan>> {
+        self.traces().filter_map(|trace| trace.link_map.as_ref())
+    }
+}
+
+/// A hash that is the same in every process, so it can be stored.
+pub fn fingerprint(value: impl Hash) -> u64 {
+    let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,109 @@
+//! How a row's text values become its id and its JSON. The WAL, a full sync and a re-read all come through
+//! here, so equal rows are equal bytes.
+
+use super::id::{self, NoId};
+use crate::json::{self, Encoding};
+use crate::pgoutput::Value;
+
+/// A row with more JSON than this is a dead letter.
+pub const MAX_ROW_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Member {
+    /// What precedes the value, such as `,"name":`.
+    label: Vec<u8>,
+    encoding: Encoding,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Shape {
+    members: Vec<Member>,
+    /// Positions of the values that form the id. They may lie past the members.
+    pub key: Vec<usize>,
+}
+
+/// The row's JSON would pass [`MAX_ROW_BYTES`].
+#[derive(Debug, PartialEq, Eq)]
+pub struct TooLarge;
+
+impl TooLarge {
+    pub const REASON: &[u8] = b"the row's JSON is larger than 32 MiB";
+}
+
+impl Shape {
+    pub fn new<'a>(members: impl IntoIterator<Item = (&'a str, Encoding)>, key: Vec<usize>) -> Self {
+        let members = members.into_iter().enumerate().map(|(position, (name, encoding))| {
+            let mut label = vec![if position == 0 { b'{' } else { b',' }];
+            json::write_string(name.as_bytes(), &mut label);
+            label.push(b':');
+            Member { label, encoding }
+        });
+        Self { members: members.collect(), key }
+    }
+
+    pub fn id<'a>(&self, value: impl Fn(usize) -> Value<'a>, out: &mut Vec<u8>) -> Result<(), NoId> {
+        id::join(self.key.iter().map(|&position| value(position)), out)
+    }
+
+    /// Replaces `out` with the row's JSON. Values that the WAL left out are written as `null`, and their
+    /// positions returned.
+    pub fn json<'a>(&self, value: impl Fn(usize) -> Value<'a>, out: &mut Vec<u8>) -> Result<Vec<usize>, TooLarge> {
+        out.clear();
+        let mut holes = Vec::new();
+        for (position, member) in self.members.iter().enumerate() {
+            out.extend_from_slice(&member.label);
+            match value(position) {
+                Value::Text(text) if text.len() > 2 * MAX_ROW_BYTES => return Err(TooLarge),
+                Value::Text(text) => member.encoding.write(text, out),
+                Value::Null => out.extend_from_slice(b"null"),
+                Value::Unchanged => {
+                    out.extend_from_slice(b"null");
+                    holes.push(position);
+                }
+            }
+            if out.len() >= MAX_ROW_BYTES {
+                return Err(TooLarge);
+            }
+        }
+        out.push(b'}');
+        Ok(holes)
+    }
+
+    /// `row` with its `holes` taken from `earlier`, or `None` if that is not a row of this shape.
+    pub fn fill(&self, row: &[u8], holes: &[usize], earlier: &[u8]) -> Option<Vec<u8>> {
+        let mut out = Vec::with_capacity(row.len() + earlier.len());
+        let (new, old) = (json::members(row)?, json::members(earlier)?);
+        if !new.iter().map(|(name, _)| name).eq(old.iter().map(|(name, _)| name)) {
+            return None;
+        }
+        for (position, (member, (new, old))) in self.members.iter().zip(new.iter().zip(&old)).enumerate() {
+            out.extend_from_slice(&member.label);
+            out.extend_from_slice(if holes.contains(&position) { old.1 } else { new.1 });
+        }
+        out.push(b'}');
+        Some(out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn holes_are_filled_only_from_a_row_of_the_same_shape() {
+        let shape = Shape::new([("id", Encoding::JSON), ("body", Encoding::TEXT)], vec![0]);
+        let mut row = Vec::new();
+        let holes = shape.json(|position| [Value::Text(b"2"), Value::Unchanged][position], &mut row).unwrap();
+        assert_eq!(shape.fill(&row, &holes, br#"{"id":1,"body":"a\"b"}"#).unwrap(), br#"{"id":2,"body":"a\"b"}"#);
+        assert_eq!(shape.fill(&row, &holes, br#"{"id":1,"text":"a"}"#), None);
+        assert_eq!(shape.fill(&row, &holes, b"damaged"), None);
+    }
+
+    #[test]
+    fn the_size_limit_is_exact() {
+        let shape = Shape::new([("a", Encoding::TEXT)], vec![0]);
+        let text = vec![b'x'; MAX_ROW_BYTES - r#"{"a":""}"#.len() + 1];
+        assert_eq!(shape.json(|_| Value::Text(&text[1..]), &mut Vec::new()), Ok(vec![]));
+        assert_eq!(shape.json(|_| Value::Text(&text), &mut Vec::new()), Err(TooLarge));
+    }
+}

@@ -1,0 +1,135 @@
+//! The SQL that reads a cache's query: whole, or for some ids.
+
+use postgres_protocol::escape::{escape_identifier, escape_literal};
+
+use super::catalog::Catalog;
+use super::id;
+use super::shape::Shape;
+use crate::json::{Encoding, Style};
+
+/// A query whose parameters are arrays that together list some ids, one array for each part.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KeyedQuery {
+    pub sql: String,
+    pub parts: usize,
+}
+
+impl KeyedQuery {
+    /// The arrays that stand for `ids`, as SQL literals.
+    pub fn arguments<'a>(&self, ids: impl IntoIterator<Item = &'a [u8]>) -> Vec<String> {
+        let mut arrays = vec![Vec::new(); self.parts];
+        for parts in ids.into_iter().map(|id| id::split(id, self.parts)) {
+            for (array, part) in arrays.iter_mut().zip(parts) {
+                array.push(format!("\"{}\"", part.replace('\\', "\\\\").replace('"', "\\\"")));
+            }
+        }
+        arrays.iter().map(|items| escape_literal(&format!("{{{}}}", items.join(",")))).collect()
+    }
+}
+
+/// A condition that `columns`, each with its type, are among the values in `arrays`.
+pub fn among(columns: &[(String, String)], arrays: &[String]) -> String {
+    let typed = || columns.iter().zip(arrays).map(|((column, kind), array)| (column, format!("{array}::{kind}[]")));
+    // `= ANY` is what Postgres pushes down to an index; for several columns it is too wide alone.
+    let mut terms: Vec<_> = typed().map(|(column, array)| format!("{column} = ANY({array})")).collect();
+    if columns.len() > 1 {
+        let (columns, arrays): (Vec<_>, Vec<_>) = typed().map(|(column, array)| (column.as_str(), array)).unzip();
+        terms.push(format!("({}) IN (SELECT * FROM unnest({}))", columns.join(", "), arrays.join(", ")));
+    }
+    terms.join(" AND ")
+}
+
+pub fn parameters(count: usize) -> Vec<String> {
+    (1..=count).map(|number| format!("${number}")).collect()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Statements {
+    /// Selects the values that the [`Shape`] expects.
+    select: String,
+    /// The key's columns in `select`, with their types.
+    key: Vec<(String, String)>,
+}
+
+impl Statements {
+    /// Wraps `query`, whose result is `catalog.output`, with the columns at `key` as its id.
+    pub fn new(
+        query: &str,
+        catalog: &Catalog,
+        key: &[usize],
+        encode: impl Fn(u32) -> Option<Encoding>,
+    ) -> (Self, Shape) {
+        let output = &catalog.output;
+        let mut names: Vec<_> = output.iter().map(|(name, _)| escape_identifier(name)).collect();
+        // Names keep a value under its own label if `*` changes before the plan does, but they must be distinct.
+        let mut aliases = String::new();
+        if names.iter().collect::<std::collections::HashSet<_>>().len() < names.len() {
+            names = (0..names.len()).map(|position| format!("c{position}")).collect();
+            aliases = format!("({})", names.join(", "));
+        }
+        let (mut values, mut members) = (Vec::new(), Vec::new());
+        for ((label, oid), name) in output.iter().zip(&names) {
+            let encoding = encode(*oid);
+            values.push(match (&encoding, catalog.types.get(oid)) {
+                (None, _) => format!("to_json(subq.{name})"),
+                // The cast keeps the JSON valid if the column's type changes before the plan does.
+                (Some(encoding), Some(kind)) if *encoding != Encoding::TEXT => format!("subq.{name}::{}", kind.name),
+                _ => format!("subq.{name}"),
+            });
+            members.push((label.as_str(), encoding.unwrap_or(Encoding::JSON)));
+        }
+        let (mut positions, mut key_columns) = (Vec::new(), Vec::new());
+        for &position in key {
+            let (column, oid) = (format!("subq.{}", names[position]), output[position].1);
+            if encode(oid).is_some() {
+                positions.push(position);
+            } else {
+                positions.push(values.len());
+                values.push(column.clone());
+            }
+            key_columns.push((column, catalog.base_type(oid).map(|base| base.name.clone()).unwrap_or_default()));
+        }
+        let select = format!("SELECT {} FROM (\n{query}\n) subq{aliases}", values.join(", "));
+        (Self { select, key: key_columns }, Shape::new(members, positions))
+    }
+
+    pub fn styled(query: &str, catalog: &Catalog, key: &[usize], style: Style) -> (Self, Shape) {
+        Self::new(query, catalog, key, |oid| catalog.encoding(oid, style))
+    }
+
+    /// The whole result but for the `skipped` ids.
+    pub fn all(&self, skipped: &[Vec<u8>]) -> String {
+        if skipped.is_empty() {
+            return self.select.clone();
+        }
+        let arrays = self.keyed(String::new()).arguments(skipped.iter().map(Vec::as_slice));
+        // As text, since an id may date from a time when the key had another type.
+        let key: Vec<_> = self.key.iter().map(|(column, _)| (format!("concat({column})"), "text".into())).collect();
+        format!("{} WHERE ({}) IS NOT TRUE", self.select, among(&key, &arrays))
+    }
+
+    /// The rows with some ids, in one pass.
+    pub fn by_ids(&self) -> KeyedQuery {
+        self.keyed(format!("{} WHERE {}", self.select, among(&self.key, &parameters(self.key.len()))))
+    }
+
+    /// The rows with some ids, each on its own. Postgres carries `= value` into a grouped subquery, but not `= ANY`.
+    pub fn id_by_id(&self) -> KeyedQuery {
+        let numbered = || self.key.iter().zip(1..);
+        let arrays: Vec<_> = numbered().map(|((_, kind), n)| format!("${n}::{kind}[]")).collect();
+        let names: Vec<_> = numbered().map(|(_, n)| format!("k{n}")).collect();
+        let terms: Vec<_> = numbered().map(|((column, _), n)| format!("{column} = walcache_ids.k{n}")).collect();
+        self.keyed(format!(
+            "SELECT found.* FROM (SELECT DISTINCT * FROM unnest({}) given({names})) walcache_ids, \
+             LATERAL ({} WHERE {} OFFSET 0) found",
+            arrays.join(", "),
+            self.select,
+            terms.join(" AND "),
+            names = names.join(", "),
+        ))
+    }
+
+    fn keyed(&self, sql: String) -> KeyedQuery {
+        KeyedQuery { sql, parts: self.key.len() }
+    }
+}

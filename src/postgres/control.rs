@@ -1,0 +1,162 @@
+//! The leader's own session: it holds the lock, checks the server, and takes its pulse.
+
+use std::time::{Duration, Instant};
+
+use pgwire_replication::Lsn;
+use postgres_protocol::escape::escape_identifier;
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Statement};
+
+use super::{Connection, Snapshot, parse_lsn, promptly};
+use crate::error::{Error, Result};
+use crate::observe::now_micros;
+use crate::settings::Config;
+
+/// What the server says of itself and of the slot, at one moment.
+#[derive(Clone, Debug)]
+pub(crate) struct Pulse {
+    /// Our clock just before asking, in Unix microseconds. Every commit flushed by then ends at or before `flushed`.
+    pub at: i64,
+    /// Our clock less the server's.
+    pub clock_offset: i64,
+    pub flushed: Lsn,
+    pub snapshot: Snapshot,
+    /// No transaction has this id or a later one yet.
+    pub next_xid: u64,
+    /// `synchronous_standby_names` could match us.
+    pub could_be_standby: bool,
+    /// The walsender waits for WAL or for us, or is gone: it is not busy decoding.
+    pub sender_idle: bool,
+}
+
+const PULSE: &str = "
+    SELECT pg_current_wal_flush_lsn()::text, pg_current_snapshot()::text,
+           (SELECT xmax::text::int8 + age(xmax::xid) FROM pg_snapshot_xmax(pg_current_snapshot()) xmax),
+           (extract(epoch FROM clock_timestamp()) * 1e6)::int8,
+           current_setting('synchronous_standby_names') ~* '[*]|walcache',
+           coalesce((SELECT coalesce(a.wait_event_type IN ('Client', 'Activity'), false)
+                     FROM pg_replication_slots s, pg_stat_get_activity(s.active_pid) a
+                     WHERE s.slot_name = $1 AND s.active), true)";
+
+pub(crate) struct Control {
+    connection: Connection,
+    slot: String,
+    pulse: Statement,
+    marker: Statement,
+}
+
+/// What a pipeline's sessions call themselves, so that a new leader can tell those of the old one.
+pub(crate) fn session_name(slot: &str, role: &str) -> String {
+    format!("walcache {role} {:08x}", crate::plan::fingerprint(slot) as u32)
+}
+
+/// What stands between this server and logical replication, each with its fix.
+pub(crate) async fn server_problems(client: &Client, config: &Config) -> Result<Vec<Error>> {
+    let sql = "SELECT current_setting('server_version_num')::int, current_setting('wal_level'), pg_is_in_recovery()";
+    let row = promptly(client.query_typed_one(sql, &[])).await?;
+    let (version, wal_level, in_recovery): (i32, &str, bool) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+    let problems = [
+        (version < 140_000).then(|| Error::session("Postgres is older than 14").fix("upgrade the server")),
+        (wal_level != "logical").then(|| {
+            Error::session(format_args!("wal_level is {wal_level}, and must be logical"))
+                .fix("ALTER SYSTEM SET wal_level = logical; then restart Postgres")
+        }),
+        in_recovery.then(|| {
+            Error::session(format_args!("{} is a standby", config.postgres)).fix("point DATABASE_URL at the primary")
+        }),
+    ];
+    Ok(problems.into_iter().flatten().collect())
+}
+
+impl Control {
+    pub async fn connect(config: &Config) -> Result<Self> {
+        let settings = [
+            // Frees the lock of a leader that is frozen or cut off.
+            ("idle_session_timeout", "10s"),
+            // A marker must not wait for a synchronous standby.
+            ("synchronous_commit", "local"),
+            ("lock_timeout", "2s"),
+            ("jit", "off"),
+        ];
+        let connection = config.postgres.connect(&session_name(&config.slot, "leader"), &settings).await?;
+        if let Some(problem) = server_problems(&connection, config).await?.into_iter().next() {
+            return Err(problem);
+        }
+        let pulse = promptly(connection.prepare(PULSE)).await?;
+        let marker = promptly(connection.prepare("SELECT pg_logical_emit_message(true, 'walcache', '')::text")).await?;
+        Ok(Self { connection, slot: config.slot.clone(), pulse, marker })
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.connection
+    }
+
+    /// Becomes the leader if there is none. The lock lasts as long as this session.
+    pub async fn try_to_lead(&self) -> Result<bool> {
+        let sql = "SELECT pg_try_advisory_lock(hashtext('walcache'), hashtext($1))";
+        Ok(promptly(self.connection.query_typed_one(sql, &[(&self.slot, Type::TEXT)])).await?.try_get(0)?)
+    }
+
+    /// Ends what an earlier leader left connected, which may hold the slot or locks.
+    pub async fn end_earlier_sessions(&self) -> Result<()> {
+        let sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                   WHERE application_name = ANY($1) AND usename = current_user AND datname = current_database()";
+        let names = ["stream", "query"].map(|role| session_name(&self.slot, role)).to_vec();
+        promptly(self.connection.query_typed(sql, &[(&names, Type::TEXT_ARRAY)])).await.map(drop)
+    }
+
+    pub async fn pulse(&self) -> Result<Pulse> {
+        let (at, started) = (now_micros(), Instant::now());
+        let row = promptly(self.connection.query_one(&self.pulse, &[&self.slot])).await?;
+        let midway = at + started.elapsed().min(Duration::from_millis(200)).as_micros() as i64 / 2;
+        Ok(Pulse {
+            at,
+            clock_offset: midway - row.try_get::<_, i64>(3)?,
+            flushed: parse_lsn(row.try_get(0)?)?,
+            snapshot: row.try_get::<_, &str>(1)?.parse()?,
+            next_xid: row.try_get::<_, i64>(2)? as u64,
+            could_be_standby: row.try_get(4)?,
+            sender_idle: row.try_get(5)?,
+        })
+    }
+
+    /// Writes and flushes a marker. Once the stream has passed it, it has delivered every earlier commit.
+    pub async fn marker(&self) -> Result<Lsn> {
+        let row =
+            promptly(self.connection.query_one(&self.marker, &[])).await.map_err(|error| match error.is("42501") {
+                true => error
+                    .fix("GRANT EXECUTE ON FUNCTION pg_logical_emit_message(boolean, text, text) to walcache's role"),
+                false => error,
+            })?;
+        parse_lsn(row.try_get(0)?)
+    }
+
+    /// Changes whenever the server may have lost commits that were already visible: in a crash or a failover.
+    pub async fn crash_epoch(&self) -> Result<String> {
+        let sql = "SELECT concat(pg_stat_get_bgwriter_stat_reset_time())";
+        Ok(promptly(self.connection.query_typed_one(sql, &[])).await?.try_get(0)?)
+    }
+
+    /// Whether the session `pid` stands in anyone's way.
+    pub async fn blocks_others(&self, pid: i32) -> Result<bool> {
+        let sql = "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND $1 = ANY(pg_blocking_pids(pid)))";
+        Ok(promptly(self.connection.query_typed_one(sql, &[(&pid, Type::INT4)])).await?.try_get(0)?)
+    }
+
+    /// The open transactions that may have written to any of `tables`.
+    pub async fn writers(&self, tables: &[u32]) -> Result<Vec<String>> {
+        // By transaction id, which stays the same when a transaction is prepared.
+        let sql = "WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
+                   SELECT DISTINCT own.transactionid::text FROM locks held JOIN locks own USING (virtualtransaction)
+                   WHERE held.relation = ANY($1) AND held.mode = 'RowExclusiveLock'
+                     AND held.database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                     AND own.locktype = 'transactionid' AND own.mode = 'ExclusiveLock'";
+        let rows = promptly(self.connection.query_typed(sql, &[(&tables, Type::OID_ARRAY)])).await?;
+        Ok(rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?)
+    }
+}
+
+/// The role that walcache connects as, as SQL names it.
+pub(crate) fn role(config: &Config) -> String {
+    escape_identifier(config.postgres.user())
+}

@@ -1,0 +1,196 @@
+//! Asks Postgres all that the planner needs to know about one registration.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use tokio_postgres::error::ErrorPosition;
+
+use super::control::role;
+use super::marks::{self, Marks};
+use super::pool::Worker;
+use super::{from_json, promptly};
+use crate::error::{Error, Result};
+use crate::plan::catalog::{Catalog, FIRST_USER_OID, Oid, Table, Type};
+use crate::plan::{self, Plan, Registration};
+use crate::settings::Config;
+
+/// A plan, and the marks of everything that it rests on.
+#[derive(Clone)]
+pub(crate) struct Inspected {
+    pub plan: Arc<Plan>,
+    pub marks: Marks,
+}
+
+const RESOLVE: &str = "
+    WITH candidates AS NOT MATERIALIZED (
+        SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't')
+    SELECT oid, format('%I.%I', nspname, relname), CASE WHEN pg_table_is_visible(oid) THEN 0 ELSE 2 END AS rank
+    FROM candidates WHERE relname = $1::text::name
+    UNION ALL
+    SELECT oid, format('%I.%I', nspname, relname), 1 FROM candidates WHERE nspname = $2::text::name AND relname = $3::text::name
+    ORDER BY rank";
+
+const RESOLVE_LOOSELY: &str = "
+    SELECT c.oid, format('%I.%I', nspname, relname), CASE WHEN pg_table_is_visible(c.oid) THEN 0 ELSE 1 END AS rank
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't'
+      AND (lower(relname) = lower($1) OR lower(nspname) = lower($2) AND lower(relname) = lower($3))
+    ORDER BY rank";
+
+const LOCKED: &str = "
+    SELECT relation, mode FROM pg_lock_status() WHERE pid = pg_backend_pid() AND locktype = 'relation'";
+
+const TABLES: &str = "
+    WITH RECURSIVE family(oid) AS (
+        SELECT unnest($1::oid[]) UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)
+    SELECT json_build_object('oid', c.oid::int8, 'schema', n.nspname, 'name', c.relname, 'kind', c.relkind,
+        'visible', pg_table_is_visible(c.oid), 'logged', c.relpersistence = 'p', 'full_identity', c.relreplident = 'f',
+        'readable', has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE') AND NOT row_security_active(c.oid),
+        'children', ARRAY(SELECT inhrelid::int8 FROM pg_inherits WHERE inhparent = c.oid),
+        'definition', CASE WHEN c.relkind = 'v' THEN pg_get_viewdef(c.oid) END,
+        'columns', ARRAY(
+            SELECT json_build_object('name', attname, 'type_oid', atttypid::int8, 'generated', attgenerated <> '',
+                'not_null', attnotnull,
+                'deterministic', coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true))
+            FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+        'indexes', ARRAY(
+            SELECT json_build_object('primary', indisprimary, 'unique', indisunique, 'deferrable', NOT indimmediate,
+                'identity', indimmediate AND (c.relreplident = 'd' AND indisprimary OR c.relreplident = 'i' AND indisreplident),
+                'columns', ARRAY(SELECT attname FROM generate_series(0, indnkeyatts - 1) k
+                                 JOIN pg_attribute ON attrelid = c.oid AND attnum = indkey[k] ORDER BY k))
+            FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL AND indexprs IS NULL))::text
+    FROM family JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.relkind NOT IN ('i', 'I')";
+
+const TYPES: &str = "
+    WITH RECURSIVE used(oid) AS (
+        SELECT unnest($1::oid[])
+        UNION
+        SELECT part FROM used, LATERAL (
+            SELECT unnest(ARRAY[typbasetype, typelem] || ARRAY(SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0)
+                || ARRAY(SELECT rngsubtype FROM pg_range WHERE t.typtype IN ('r', 'm') AND t.oid IN (rngtypid, rngmultitypid)))
+            FROM pg_type t WHERE t.oid = used.oid) parts(part) WHERE part <> 0)
+    SELECT json_build_object('oid', t.oid::int8, 'name', format_type(t.oid, -1), 'base', nullif(typbasetype, 0)::int8,
+        'element', CASE WHEN typoutput = 'array_out'::regproc THEN nullif(typelem, 0)::int8 END,
+        'delimiter', typdelim::text, 'is_enum', typtype = 'e',
+        'opaque', typtype IN ('c', 'p')
+            OR t.oid >= 16384 AND EXISTS (SELECT FROM pg_cast WHERE castsource = t.oid AND casttarget = 114))::text
+    FROM pg_type t WHERE t.oid = ANY(ARRAY(SELECT oid FROM used))";
+
+/// Finds a table as users name it: literally, then as `schema.table`, then in another letter case.
+/// Gives its oid and its name in SQL.
+pub(crate) async fn resolve(worker: &Worker, name: &str) -> Result<Option<(Oid, String)>> {
+    fn unquoted(part: &str) -> &str {
+        part.trim().trim_matches('"')
+    }
+    let (schema, table) = name.split_once('.').map_or(("", ""), |(schema, table)| (unquoted(schema), unquoted(table)));
+    for (sql, name) in [(RESOLVE, name), (RESOLVE, unquoted(name)), (RESOLVE_LOOSELY, unquoted(name))] {
+        let rows = worker.ask(sql, &[&name, &schema, &table]).await?;
+        let found = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?)));
+        match &found.collect::<Result<Vec<(Oid, String, i32)>>>()?[..] {
+            [] => {}
+            [(_, one, rank), (_, other, same), ..] if rank == same => {
+                return Err(Error::cache(format_args!("{name:?} could mean {one} or {other}"))
+                    .fix("write it as schema.table, in its exact letter case"));
+            }
+            [(oid, sql_name, _), ..] => return Ok(Some((*oid, sql_name.clone()))),
+        }
+    }
+    Ok(None)
+}
+
+async fn describe<T: DeserializeOwned>(worker: &Worker, sql: &'static str, oids: &[Oid]) -> Result<Vec<T>> {
+    worker.ask(sql, &[&oids]).await?.iter().map(|row| from_json(row.try_get(0)?)).collect()
+}
+
+pub(crate) async fn table(worker: &Worker, name: &str) -> Result<Table> {
+    let missing =
+        || Error::cache(format_args!("the table {name:?} does not exist")).fix("correct table_name, or create it");
+    let (oid, _) = resolve(worker, name).await?.ok_or_else(missing)?;
+    describe_table(worker, oid).await?.ok_or_else(missing)
+}
+
+pub(super) async fn describe_table(worker: &Worker, oid: Oid) -> Result<Option<Table>> {
+    Ok(describe::<Table>(worker, TABLES, &[oid]).await?.into_iter().find(|table| table.oid == oid))
+}
+
+/// Plans a registration against the database as it is now.
+pub(crate) async fn inspect(
+    worker: &Worker,
+    config: &Config,
+    registration: &Registration,
+    via_root: bool,
+) -> Result<Inspected> {
+    if let Some(mistake) = &registration.mistake {
+        return Err(Error::cache(mistake));
+    }
+    let table = table(worker, &registration.table).await?;
+    let query = registration.query.clone().unwrap_or_else(|| plan::default_query(&table));
+    promptly(worker.batch_execute("BEGIN READ ONLY")).await?;
+    let described = catalog(worker, config, &query, table.oid, via_root).await;
+    worker.end().await?;
+    let (catalog, marks) = described?;
+    let table = catalog.tables.get(&table.oid).ok_or_else(|| Error::busy("the table was dropped"))?;
+    if registration.query.is_none() && query != plan::default_query(table) {
+        return Err(Error::busy("the table was altered"));
+    }
+    let plan = plan::plan(registration, &query, table, &catalog, config.style).map_err(Error::cache)?;
+    Ok(Inspected { plan: Arc::new(plan), marks })
+}
+
+async fn catalog(
+    worker: &Worker,
+    config: &Config,
+    query: &str,
+    table: Oid,
+    via_root: bool,
+) -> Result<(Catalog, Marks)> {
+    // Parsing takes a lock on each relation that the query reads, through views too, even those that a plan would prune.
+    let statement =
+        promptly(async { worker.prepare(query).await.map_err(|error| rejection(error, query, config)) }).await?;
+    let mut catalog = Catalog { via_root, ..Catalog::default() };
+    for lock in worker.ask(LOCKED, &[]).await? {
+        catalog.read.push(lock.try_get(0)?);
+    }
+    catalog.read.sort_unstable();
+    catalog.read.dedup();
+    catalog.output =
+        statement.columns().iter().map(|column| (column.name().to_owned(), column.type_().oid())).collect();
+
+    // Marks are read before what they stand for, so that a change in between is noticed by the next poll.
+    let mut objects = [&catalog.read[..], &[table]].concat();
+    for _ in 0..5 {
+        let marks = marks::read(worker, &objects).await?;
+        let tables: Vec<Table> = describe(worker, TABLES, &[&catalog.read[..], &[table]].concat()).await?;
+        let columns = tables.iter().flat_map(|table| &table.columns).map(|column| column.type_oid);
+        let used: Vec<_> = columns.chain(catalog.output.iter().map(|(_, oid)| *oid)).collect();
+        catalog.types =
+            describe::<Type>(worker, TYPES, &used).await?.into_iter().map(|kind| (kind.oid, kind)).collect();
+        catalog.tables = tables.into_iter().map(|table| (table.oid, table)).collect();
+        objects =
+            catalog.tables.keys().chain(catalog.types.keys().filter(|&&oid| oid >= FIRST_USER_OID)).copied().collect();
+        if objects.iter().all(|oid| marks.contains_key(oid)) {
+            return Ok((catalog, marks));
+        }
+    }
+    Err(Error::busy("the schema keeps changing"))
+}
+
+/// Postgres's reason for rejecting a query, with the place in it.
+fn rejection(error: tokio_postgres::Error, query: &str, config: &Config) -> Error {
+    let position = error.as_db_error().and_then(|reported| reported.position().cloned());
+    let error = Error::from(error);
+    match position {
+        Some(ErrorPosition::Original(position)) => {
+            let before: String = query.chars().take((position as usize).saturating_sub(1)).collect();
+            let (line, column) =
+                (before.split('\n').count(), before.chars().rev().take_while(|&c| c != '\n').count() + 1);
+            error.context(format_args!("at position {position} (line {line}, column {column})"))
+        }
+        _ if error.to_string().contains("row-level security") => {
+            error.fix(format_args!("ALTER ROLE {} BYPASSRLS;", role(config)))
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,142 @@
+//! Read-only connections for users' queries.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{Client, Row, Statement};
+
+use super::control::session_name;
+use super::{Connection, promptly};
+use crate::error::{Error, Result};
+use crate::settings::Config;
+
+/// An unused connection is closed after this long.
+const MAX_IDLE: Duration = Duration::from_secs(60);
+/// A connection is closed once it holds this many prepared queries, to free the server's memory.
+const MAX_PREPARED: usize = 1000;
+
+pub(crate) struct Pool {
+    config: Arc<Config>,
+    /// The most recently used is last.
+    idle: Mutex<Vec<(Worker, Instant)>>,
+    permits: Semaphore,
+}
+
+pub(crate) struct Worker {
+    connection: Connection,
+    pub pid: i32,
+    /// The users' queries that are prepared in this session.
+    pub(super) prepared: HashSet<u64>,
+    statements: Mutex<HashMap<&'static str, Statement>>,
+}
+
+/// A worker on loan. Dropping it cancels its query; [`Lease::finish`] gives it back.
+pub(crate) struct Lease<'a> {
+    worker: Option<Worker>,
+    pool: &'a Pool,
+    _permit: SemaphorePermit<'a>,
+}
+
+impl Pool {
+    pub fn new(config: Arc<Config>, size: usize) -> Self {
+        Self { config, idle: Mutex::default(), permits: Semaphore::new(size) }
+    }
+
+    pub fn close_unused(&self) {
+        self.idle.lock().retain(|(worker, since)| !worker.is_closed() && since.elapsed() < MAX_IDLE);
+    }
+
+    pub async fn lease(&self) -> Result<Lease<'_>> {
+        let permit = self.permits.acquire().await.map_err(Error::session)?;
+        self.close_unused();
+        let reused = self.idle.lock().pop();
+        let worker = match reused {
+            Some((worker, _)) => worker,
+            None => self.connect().await?,
+        };
+        Ok(Lease { worker: Some(worker), pool: self, _permit: permit })
+    }
+
+    async fn connect(&self) -> Result<Worker> {
+        let statement_timeout = self.config.query_timeout.as_millis().to_string();
+        let settings = [
+            ("default_transaction_read_only", "on"),
+            // An error instead of missing rows.
+            ("row_security", "off"),
+            ("statement_timeout", &statement_timeout),
+            ("lock_timeout", "250ms"),
+            ("idle_in_transaction_session_timeout", "60s"),
+            ("synchronous_commit", "local"),
+            // A scan that starts midway returns rows in another order, which would look like a change.
+            ("synchronize_seqscans", "off"),
+            ("jit", "off"),
+        ];
+        let connection = self.config.postgres.connect(&session_name(&self.config.slot, "query"), &settings).await?;
+        // Stops a query whose client was killed. A server on Windows refuses it, and then the timeout does that.
+        let check = promptly(connection.batch_execute("SET client_connection_check_interval = '1s'"));
+        let (_, pid) = tokio::join!(check, promptly(connection.query_typed_one("SELECT pg_backend_pid()", &[])));
+        Ok(Worker { pid: pid?.try_get(0)?, connection, prepared: HashSet::new(), statements: Mutex::default() })
+    }
+}
+
+impl Worker {
+    /// Runs one of walcache's own queries, which is prepared once in each session.
+    pub async fn ask(&self, sql: &'static str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+        let known = self.statements.lock().get(sql).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => promptly(self.prepare(sql)).await?,
+        };
+        self.statements.lock().insert(sql, statement.clone());
+        promptly(self.query(&statement, parameters)).await
+    }
+}
+
+impl Deref for Worker {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.connection
+    }
+}
+
+impl Lease<'_> {
+    /// Gives the worker back, unless `result` leaves it in an unknown state.
+    pub async fn finish<T>(mut self, result: Result<T>) -> Result<T> {
+        let reusable = match &result {
+            Ok(_) => true,
+            Err(error) => error.code.is_some() && promptly(self.batch_execute("ROLLBACK")).await.is_ok(),
+        };
+        if reusable && self.prepared.len() < MAX_PREPARED {
+            self.pool.idle.lock().extend(self.worker.take().map(|worker| (worker, Instant::now())));
+        }
+        result
+    }
+}
+
+impl Deref for Lease<'_> {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        self.worker.as_ref().expect("a lease has its worker until it ends")
+    }
+}
+
+impl DerefMut for Lease<'_> {
+    fn deref_mut(&mut self) -> &mut Worker {
+        self.worker.as_mut().expect("a lease has its worker until it ends")
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        if let Some(worker) = self.worker.take() {
+            worker.connection.cancel();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The publication: kept in step with the registry if walcache created it, and only read if not.
+
+use std::collections::{BTreeMap, HashMap};
+
+use postgres_protocol::escape::escape_identifier;
+use serde::Deserialize;
+use tokio_postgres::Client;
+use tokio_postgres::types::Type;
+
+use super::control::role;
+use super::{from_json, promptly};
+use crate::error::{Error, Result, Scope};
+use crate::plan::catalog::Oid;
+use crate::settings::Config;
+
+/// The comment that marks a publication as ours to alter.
+const OURS: &str = "Created and kept in step by walcache";
+const ALL_OPERATIONS: &str = "publish = 'insert, update, delete, truncate'";
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub(crate) struct Publication {
+    pub oid: Oid,
+    /// As SQL names it.
+    name: String,
+    pub ours: bool,
+    pub via_root: bool,
+    all_operations: bool,
+    /// Changes when its options do, also if they were changed back.
+    version: String,
+    /// Changes when its list of tables does.
+    listing: String,
+}
+
+/// A table whose changes are streamed.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Member {
+    sql_name: String,
+    /// Its own entry in the list, if it is not just part of a schema or a parent.
+    entry: Option<Oid>,
+    /// It has a row filter or leaves out columns.
+    partial: bool,
+}
+
+pub(crate) type Members = HashMap<Oid, Member>;
+
+pub(crate) async fn find(client: &Client, name: &str) -> Result<Option<Publication>> {
+    let sql = "SELECT json_build_object('oid', p.oid::int8, 'name', quote_ident(pubname), 'via_root', pubviaroot,
+                   'ours', obj_description(p.oid, 'pg_publication') IS NOT DISTINCT FROM $2,
+                   'all_operations', pubinsert AND pubupdate AND pubdelete AND pubtruncate, 'version', p.xmin::text,
+                   'listing', (SELECT concat(count(*), ':', sum(objid::int8)) FROM pg_depend
+                               WHERE refclassid = 'pg_publication'::regclass AND refobjid = p.oid))::text
+               FROM pg_publication p WHERE pubname = $1::name";
+    let row = promptly(client.query_typed_opt(sql, &[(&name, Type::TEXT), (&OURS, Type::TEXT)])).await?;
+    row.map(|row| from_json(row.try_get(0)?)).transpose()
+}
+
+pub(crate) async fn find_or_create(client: &Client, config: &Config) -> Result<Publication> {
+    if let Some(publication) = find(client, &config.publication).await? {
+        return Ok(publication);
+    }
+    let name = escape_identifier(&config.publication);
+    let sql = format!("CREATE PUBLICATION {name}; COMMENT ON PUBLICATION {name} IS '{OURS}'");
+    promptly(client.batch_execute(&sql)).await.map_err(|error| {
+        let (database, role) = (escape_identifier(config.postgres.database()), role(config));
+        error.context("cannot create the publication").fix(format_args!(
+            "GRANT CREATE ON DATABASE {database} TO {role}; or have the tables' owner run CREATE PUBLICATION {name} FOR TABLE ..."
+        ))
+    })?;
+    tracing::info!(publication = config.publication, "created the publication");
+    find(client, &config.publication).await?.ok_or_else(|| Error::busy("the publication was dropped"))
+}
+
+impl Publication {
+    pub async fn members(&self, client: &Client) -> Result<Members> {
+        // Through jsonb, because Postgres 14 has neither row filters nor column lists.
+        let sql = "SELECT c.oid, json_build_object('sql_name', c.oid::regclass::text, 'entry', r.oid::int8,
+                       'partial', to_jsonb(t)->>'rowfilter' IS NOT NULL OR coalesce(NOT to_jsonb(t)->'attnames' ?&
+                           ARRAY(SELECT attname::text FROM pg_attribute
+                                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''), false))::text
+                   FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
+                   JOIN pg_namespace n ON n.nspname = t.schemaname
+                   JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
+                   LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = c.oid
+                   WHERE p.oid = $1";
+        let rows = promptly(client.query_typed(sql, &[(&self.oid, Type::OID)])).await?;
+        rows.iter().map(|row| Ok((row.try_get(0)?, from_json(row.try_get(1)?)?))).collect()
+    }
+
+    /// What keeps all of a table's changes from being streamed, with the SQL that fixes it.
+    pub fn problem(&self, members: &Members, table: Oid, sql_name: &str) -> Option<String> {
+        let alter = format!("ALTER PUBLICATION {}", self.name);
+        let (problem, fix) = match members.get(&table) {
+            None => (format!("omits {sql_name}"), format!("{alter} ADD TABLE {sql_name}")),
+            Some(member) if member.partial => (
+                format!("has a row filter or a column list on {sql_name}"),
+                format!("{alter} DROP TABLE {sql_name}; {alter} ADD TABLE {sql_name}"),
+            ),
+            Some(_) if !self.all_operations => {
+                ("omits some operations".into(), format!("{alter} SET ({ALL_OPERATIONS})"))
+            }
+            Some(_) => return None,
+        };
+        Some(format!("the publication {} {problem}. Fix: {fix};", self.name))
+    }
+
+    /// Changes whenever the stream may have missed some of a relation's changes. `file` is its file's number.
+    pub fn continuity(&self, members: &Members, relation: Oid, file: Oid) -> impl std::hash::Hash {
+        match members.get(&relation) {
+            Some(Member { entry: Some(entry), .. }) => (self.version.clone(), *entry),
+            Some(_) => (format!("{} {}", self.version, self.listing), file),
+            None => (String::new(), file),
+        }
+    }
+
+    /// Makes a publication of ours hold just the `wanted` tables, whole. Returns why some could not be added.
+    pub async fn keep_in_step(&self, client: &Client, wanted: &BTreeMap<Oid, String>) -> Result<HashMap<Oid, Error>> {
+        let alter = async |action: String| {
+            // Longer than deadlock_timeout, after which autovacuum gives way. Waiting for this lock blocks no write.
+            let sql = format!(
+                "SET TRANSACTION READ WRITE; SET LOCAL lock_timeout = '1500ms'; ALTER PUBLICATION {} {action}",
+                self.name
+            );
+            match promptly(client.batch_execute(&sql)).await {
+                Err(error) if error.scope == Scope::Session => Err(error),
+                outcome => Ok(outcome.err()),
+            }
+        };
+        if !self.all_operations || self.via_root {
+            alter(format!("SET ({ALL_OPERATIONS}, publish_via_partition_root = false)")).await?;
+        }
+        let mut members = self.members(client).await?;
+        let unwanted =
+            |oid: &Oid, member: &mut Member| member.entry.is_some() && (member.partial || !wanted.contains_key(oid));
+        for (_, member) in members.extract_if(unwanted).collect::<Vec<_>>() {
+            if let Some(error) = alter(format!("DROP TABLE ONLY {}", member.sql_name)).await? {
+                tracing::warn!(table = member.sql_name, %error, "cannot unpublish");
+            }
+        }
+        let mut failures = HashMap::new();
+        for (&oid, name) in wanted.iter().filter(|(oid, _)| !members.contains_key(oid)) {
+            if let Some(error) = alter(format!("ADD TABLE ONLY {name}")).await? {
+                let fix = format!(
+                    "as the table's owner or a superuser, run ALTER PUBLICATION {} ADD TABLE {name};",
+                    self.name
+                );
+                let error = error.context(format_args!("cannot publish {name}"));
+                failures.insert(oid, if error.is("42501") { error.fix(fix) } else { error });
+            }
+        }
+        Ok(failures)
+    }
+
+    pub async fn remove(&self, client: &Client) -> Result<()> {
+        promptly(client.batch_execute(&format!("DROP PUBLICATION {}", self.name))).await
+    }
+}

@@ -1,0 +1,161 @@
+//! Runs a plan's queries, in snapshots that see what the stream has delivered.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{Stream, TryStreamExt};
+use pgwire_replication::Lsn;
+use tokio_postgres::{SimpleQueryMessage, SimpleQueryRow};
+
+use super::pool::Worker;
+use super::{PATIENCE, Snapshot, parse_lsn, promptly};
+use crate::error::{Error, Result};
+use crate::pgoutput::Value;
+use crate::plan::{KeyedQuery, Plan, fingerprint};
+
+/// A snapshot, and a position in the WAL that is past every commit it sees.
+#[derive(Clone, Debug)]
+pub(crate) struct Moment {
+    pub snapshot: Snapshot,
+    pub lsn: Lsn,
+}
+
+/// Locks come first: a snapshot older than a `TRUNCATE` or a table rewrite sees no rows at all.
+fn opening(plan: &Plan) -> String {
+    let lock = match plan.locks.is_empty() {
+        true => String::new(),
+        false => format!("LOCK TABLE {} IN ACCESS SHARE MODE; ", plan.locks.join(", ")),
+    };
+    format!(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {lock}SELECT pg_current_snapshot(), pg_current_wal_insert_lsn()"
+    )
+}
+
+fn moment(row: &SimpleQueryRow) -> Result<Moment> {
+    let text = |column: usize| row.try_get(column).map(Option::unwrap_or_default);
+    Ok(Moment { snapshot: text(0)?.parse()?, lsn: parse_lsn(text(1)?)? })
+}
+
+/// One value of a row, as the WAL would give it.
+pub(crate) fn value(row: &SimpleQueryRow, column: usize) -> Value<'_> {
+    row.try_get(column).ok().flatten().map_or(Value::Null, |text| Value::Text(text.as_bytes()))
+}
+
+/// The next item of a query's result. Postgres has its own timeout, but a dead connection would not report it.
+pub(crate) async fn next<T>(
+    results: &mut (impl Stream<Item = Result<T, tokio_postgres::Error>> + Unpin),
+    timeout: Duration,
+) -> Result<Option<T>> {
+    // Setting a timer for each row would cost more than rendering it.
+    if let Some(ready) = futures_util::FutureExt::now_or_never(results.try_next()) {
+        return Ok(ready?);
+    }
+    match tokio::time::timeout(timeout, results.try_next()).await {
+        Ok(item) => Ok(item?),
+        Err(_) => Err(Error::cache(format_args!("the query gave no row for {timeout:?}: statement timeout"))
+            .fix("make it faster, or raise --query-timeout")),
+    }
+}
+
+/// The rows of a query that [`Worker::execute`] started.
+pub(crate) struct Results {
+    messages: std::pin::Pin<Box<tokio_postgres::SimpleQueryStream>>,
+    timeout: Duration,
+}
+
+impl Results {
+    pub async fn next(&mut self) -> Result<Option<SimpleQueryRow>> {
+        while let Some(message) = next(&mut self.messages, self.timeout).await? {
+            if let SimpleQueryMessage::Row(row) = message {
+                return Ok(Some(row));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Worker {
+    async fn start(&self, sql: &str, timeout: Duration) -> Result<(Moment, Results)> {
+        let mut results = Results { messages: Box::pin(self.simple_query_raw(sql).await?), timeout };
+        let first = results.next().await?.ok_or_else(|| Error::session("Postgres gave no snapshot"))?;
+        Ok((moment(&first)?, results))
+    }
+
+    /// Waits until new snapshots see all of `xids`. An absent synchronous standby can make that take for ever,
+    /// so it gives up after a while, and the caller comes back.
+    pub async fn await_visible(&self, xids: &[u32]) -> Result<()> {
+        for pause in [0, 1, 1, 2, 4, 8, 16, 32, 64, 64, 64] {
+            if pause > 0 {
+                tokio::time::sleep(Duration::from_millis(pause)).await;
+            }
+            let snapshot = self.snapshot().await?;
+            if xids.iter().all(|&xid| snapshot.sees(xid)) {
+                return Ok(());
+            }
+        }
+        Err(Error::sqlstate("55006", "a commit is not visible yet; is a synchronous standby absent?"))
+    }
+
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        let rows = self.ask("SELECT pg_current_snapshot()::text", &[]).await?;
+        rows.first().map_or(Ok(""), |row| row.try_get(0))?.parse()
+    }
+
+    /// Opens a transaction for reading all of `plan`, whose snapshot sees `xids`.
+    pub async fn begin(&self, plan: &Plan, xids: &[u32]) -> Result<Moment> {
+        if !xids.is_empty() {
+            self.await_visible(xids).await?;
+        }
+        let (moment, mut rest) = self.start(&opening(plan), PATIENCE).await?;
+        rest.next().await?;
+        Ok(moment)
+    }
+
+    /// Streams `select` as lines of text, and leaves the transaction open.
+    pub async fn copy(&self, select: &str, timeout: Duration) -> Result<tokio_postgres::CopyOutStream> {
+        // A large result takes long through no fault of the query; `next` notices one that stalls.
+        promptly(self.batch_execute("SET LOCAL statement_timeout = '6h'")).await?;
+        let statement = promptly(self.prepare(&format!("COPY ({select}) TO STDOUT"))).await?;
+        // Postgres may hold back even its first reply until it has rows to send.
+        let mut started = pin!(futures_util::stream::once(self.copy_out(&statement)));
+        next(&mut started, timeout).await?.ok_or_else(|| Error::session("Postgres did not start the COPY"))
+    }
+
+    /// Runs `plan`'s query to its end without its rows, so that an endless one fails before anything is written.
+    pub async fn rehearse(&self, plan: &Plan, timeout: Duration) -> Result<()> {
+        let sql = format!("SELECT count(*) FROM (\n{}\n) subq", plan.query);
+        let rows = pin!(futures_util::stream::once(self.query_typed(&sql, &[])));
+        next(&mut { rows }, timeout).await.map(drop)
+    }
+
+    pub async fn end(&self) -> Result<()> {
+        promptly(self.batch_execute("ROLLBACK")).await
+    }
+
+    /// Runs `query` for `ids` in one round trip, in a snapshot that sees `xids`.
+    pub async fn execute(
+        &mut self,
+        (plan, version): (&Plan, u64),
+        query: &KeyedQuery,
+        ids: &[Vec<u8>],
+        xids: &[u32],
+        timeout: Duration,
+    ) -> Result<(Moment, Results)> {
+        let name = fingerprint((version, &query.sql));
+        if !self.prepared.contains(&name) {
+            // The extended protocol takes a single statement, whatever the user's text holds.
+            promptly(self.execute_typed(&format!("PREPARE q{name:x} AS {}", query.sql), &[])).await?;
+            self.prepared.insert(name);
+        }
+        let arguments = query.arguments(ids.iter().map(Vec::as_slice)).join(", ");
+        let sql = format!("{}; EXECUTE q{name:x}({arguments}); ROLLBACK", opening(plan));
+        let mut started = self.start(&sql, timeout).await;
+        if !started.as_ref().is_ok_and(|(moment, _)| xids.iter().all(|&xid| moment.snapshot.sees(xid))) {
+            let (_, mut early) = started?;
+            while early.next().await?.is_some() {}
+            self.await_visible(xids).await?;
+            started = self.start(&sql, timeout).await;
+        }
+        started
+    }
+}

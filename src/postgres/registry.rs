@@ -1,0 +1,133 @@
+//! The registry table, and which of its rows count.
+
+use std::collections::HashMap;
+
+use postgres_protocol::escape::escape_identifier;
+use serde_json::{Map, Value};
+use tokio_postgres::types::Type;
+
+use super::control::role;
+use super::pool::Worker;
+use super::{from_json, inspect, promptly};
+use crate::error::{Error, Result};
+use crate::plan::catalog::{Kind, Oid};
+use crate::plan::{REGISTRY_CACHE, Registration, fingerprint};
+use crate::settings::Config;
+
+const REQUIRED_COLUMNS: [&str; 6] = ["id", "table_name", "cache_name", "query_source", "status", "date_deleted"];
+
+/// A row's `sync_state` and `sync_error`.
+pub(crate) type Note = (Option<String>, Option<String>);
+
+/// The registry at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Registry {
+    pub oid: Oid,
+    pub sql_name: String,
+    /// Publishing it would not make updates of it fail.
+    pub can_be_published: bool,
+    /// The rows that count, the registry's own cache first.
+    pub registrations: Vec<Registration>,
+    /// The tables of published rows that do not count because Directus does not know them.
+    pub not_in_directus: Vec<String>,
+    /// Changes when any column of a row that counts does.
+    pub revision: u64,
+    /// What stands in `sync_state` and `sync_error` of each row that counts, if the registry has those columns.
+    pub notes: HashMap<String, Note>,
+}
+
+pub(crate) async fn create_if_missing(worker: &Worker, config: &Config) -> Result<()> {
+    if inspect::resolve(worker, &config.registry).await?.is_some() {
+        return Ok(());
+    }
+    let name: Vec<_> =
+        config.registry.splitn(2, '.').map(|part| escape_identifier(part.trim().trim_matches('"'))).collect();
+    let table = include_str!("../../sql/registry.sql").replace("public.kv_cache_table", &name.join("."));
+    promptly(worker.batch_execute(&format!("SET TRANSACTION READ WRITE; {table}"))).await.map_err(|error| {
+        let schema = if let [schema, _] = &name[..] { schema } else { "public" };
+        error.context(format_args!("cannot create the registry {}", config.registry)).fix(format_args!(
+            "GRANT CREATE ON SCHEMA {schema} TO {}; or create it with sql/registry.sql",
+            role(config)
+        ))
+    })?;
+    tracing::info!(registry = config.registry, "created the registry");
+    Ok(())
+}
+
+pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
+    let Some((oid, sql_name)) = inspect::resolve(worker, &config.registry).await? else {
+        return Err(Error::cache(format_args!("the registry {} does not exist", config.registry))
+            .fix("start `walcache run`, which creates it, or create it with sql/registry.sql"));
+    };
+    let directus =
+        "SELECT oid::regclass::text FROM pg_class WHERE relname = 'directus_collections' AND relkind IN ('r', 'p')
+                    ORDER BY pg_table_is_visible(oid) DESC, oid LIMIT 1";
+    let trimmed = |column| format!(r"btrim(r.{column}::text, E' \t\r\n')");
+    let known = match worker.ask(directus, &[]).await?.first() {
+        Some(row) => format!(
+            "coalesce(regexp_replace(lower({}), '^public[.]', '') IN (SELECT lower(collection) FROM {}), false)",
+            trimmed("table_name"),
+            row.try_get::<_, &str>(0)?
+        ),
+        None => "true".into(),
+    };
+    let published = format!("FROM {sql_name} r WHERE {} = 'published' AND r.date_deleted IS NULL", trimmed("status"));
+    let sql = format!(
+        "SELECT to_json(r.*)::text, {known} {published} AND num_nulls(r.table_name, r.cache_name, r.query_source) >= 0 ORDER BY r.id"
+    );
+    let rows = promptly(worker.query_typed(&sql, &[])).await.map_err(|error| {
+        let error = error.context(format_args!("cannot read the registry {sql_name}"));
+        match error.code.as_deref() {
+            Some("42703") => error.fix(format_args!("give it the columns {}", REQUIRED_COLUMNS.join(", "))),
+            Some("42501") => error.fix(format_args!("GRANT SELECT on that table TO {};", role(config))),
+            _ => error,
+        }
+    })?;
+    let own = Registration {
+        name: REGISTRY_CACHE.into(),
+        table: config.registry.clone(),
+        query: Some(format!("SELECT r.* {published} AND {known}")),
+        in_global: true,
+        ..Registration::default()
+    };
+    let can_be_published = inspect::describe_table(worker, oid)
+        .await?
+        .is_some_and(|table| table.kind == Kind::Table && table.unobservable().is_none());
+    let mut registry = Registry { oid, sql_name, can_be_published, registrations: vec![own], ..Registry::default() };
+    for row in &rows {
+        let text: &str = row.try_get(0)?;
+        // Column by column, so that a value nested too deeply to read harms nothing else.
+        let columns = crate::json::members(text.as_bytes()).unwrap_or_default().into_iter();
+        let columns = columns.filter_map(|(name, value)| Some((name, from_json(str::from_utf8(value).ok()?).ok()?)));
+        let columns: Map<String, Value> = columns.collect();
+        let registration = Registration::from_row(&columns);
+        if row.try_get(1)? {
+            if let (Some(state), Some(error)) = (columns.get("sync_state"), columns.get("sync_error")) {
+                let text = |value: &Value| value.as_str().map(str::to_owned);
+                registry.notes.insert(registration.row.clone(), (text(state), text(error)));
+            }
+            registry.revision = fingerprint((registry.revision, text));
+            registry.registrations.push(registration);
+        } else {
+            registry.not_in_directus.push(registration.table);
+        }
+    }
+    Ok(registry)
+}
+
+/// Writes notes beside their rows. A row that someone is editing is left for another time.
+pub(crate) async fn annotate(worker: &Worker, registry: &Registry, notes: &[(&String, Note)]) -> Result<()> {
+    let table = &registry.sql_name;
+    let sql = format!(
+        "UPDATE {table} r SET sync_state = n.state, sync_error = n.error FROM unnest($1, $2, $3) n(id, state, error)
+         WHERE r.id::text = n.id AND r.id IN (SELECT id FROM {table} WHERE id::text = ANY($1) FOR NO KEY UPDATE SKIP LOCKED)"
+    );
+    let (rows, (states, errors)): (Vec<_>, (Vec<_>, Vec<_>)) = notes.iter().cloned().unzip();
+    promptly(worker.batch_execute("BEGIN READ WRITE; SET LOCAL row_security = on")).await?;
+    promptly(
+        worker
+            .query_typed(&sql, &[(&rows, Type::TEXT_ARRAY), (&states, Type::TEXT_ARRAY), (&errors, Type::TEXT_ARRAY)]),
+    )
+    .await?;
+    promptly(worker.batch_execute("COMMIT")).await
+}

@@ -1,0 +1,165 @@
+//! What the user sets, and the checked form that the rest of the program reads.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::{Error, Result};
+use crate::json::Style;
+use crate::postgres::Target;
+use crate::store::{Address, Events, Keys};
+
+/// The settings of one pipeline. Each is a flag and an environment variable.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Settings")]
+#[non_exhaustive]
+pub struct Settings {
+    /// Postgres, as a libpq URL; the PG* variables fill what it omits
+    #[arg(long, global = true, env = "DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    pub database_url: Option<String>,
+    /// Redis, as redis://, rediss:// or redis+unix://
+    #[arg(long, global = true, env = "REDIS_URL", hide_env_values = true, value_name = "URL")]
+    #[arg(default_value = "redis://127.0.0.1:6379")]
+    pub redis_url: String,
+    /// Put before every key, with a colon
+    #[arg(long, global = true, env = "CACHE_PREFIX")]
+    pub prefix: Option<String>,
+    /// The replication slot [default: walcache_DATABASE, or walcache_DATABASE_PREFIX]
+    #[arg(long, global = true, env = "WALCACHE_SLOT", value_name = "NAME")]
+    pub slot: Option<String>,
+    /// The publication [default: the slot's name]
+    #[arg(long, global = true, env = "WALCACHE_PUBLICATION", value_name = "NAME")]
+    pub publication: Option<String>,
+    /// The table that lists the caches
+    #[arg(long, global = true, env = "WALCACHE_REGISTRY", value_name = "TABLE")]
+    #[arg(default_value = "public.kv_cache_table")]
+    pub registry: String,
+    /// The key that holds all caches as one JSON document, or "off"
+    #[arg(long, global = true, env = "WALCACHE_GLOBAL_KEY", value_name = "KEY", default_value = "global:config")]
+    pub global_key: String,
+    /// Where change events go
+    #[arg(long, global = true, env = "WALCACHE_EVENTS", ignore_case = true, default_value = "pubsub")]
+    pub events: Events,
+    /// "node" writes bigint, numeric and timestamptz as node-postgres gives them
+    #[arg(long, global = true, env = "WALCACHE_JSON_STYLE", ignore_case = true, default_value = "postgres")]
+    pub json_style: Style,
+    /// Where to serve the status page, metrics and health checks, or "off"
+    #[arg(long, global = true, env = "WALCACHE_HTTP", value_name = "ADDRESS", default_value = "127.0.0.1:9736")]
+    pub http: String,
+    /// Past this much unconfirmed WAL, give up the slot's backlog and sync later
+    #[arg(long, global = true, env = "WALCACHE_MAX_RETAINED_WAL", value_name = "SIZE", default_value = "10GB")]
+    #[arg(value_parser = |text: &str| text.trim().parse::<ByteSize>().map(|size| size.0))]
+    pub max_retained_wal: u64,
+    /// Time between routine full syncs of each cache, or "off"
+    #[arg(long, global = true, env = "WALCACHE_AUDIT_INTERVAL", value_name = "TIME", default_value = "1h")]
+    #[arg(value_parser = |text: &str| unless_off(text).map(duration).transpose())]
+    // Spelled in full so that clap hands "off" to the parser and does not take the flag for optional.
+    pub audit_interval: std::option::Option<Duration>,
+    /// How long a cache's query may run without giving a row
+    #[arg(long, global = true, env = "WALCACHE_QUERY_TIMEOUT", value_name = "TIME", default_value = "30s")]
+    #[arg(value_parser = duration)]
+    pub query_timeout: Duration,
+}
+
+/// A time such as `90s` or `1h 30m`. A bare number is seconds.
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&text));
+    match parsed.map_err(|error| error.to_string())? {
+        time if time < Duration::from_millis(1) || time.as_secs() > 20 * 86_400 => {
+            Err("give a time between 1ms and 20 days".into())
+        }
+        time => Ok(time),
+    }
+}
+
+fn unless_off(text: &str) -> Option<&str> {
+    Some(text.trim()).filter(|text| !text.eq_ignore_ascii_case("off"))
+}
+
+fn unless_blank(text: Option<&str>) -> Option<&str> {
+    text.map(str::trim).filter(|text| !text.is_empty())
+}
+
+/// The settings, checked and with their defaults filled in.
+pub(crate) struct Config {
+    pub postgres: Target,
+    pub redis: Address,
+    pub keys: Keys,
+    pub slot: String,
+    pub publication: String,
+    pub registry: String,
+    pub events: Events,
+    pub style: Style,
+    pub max_retained_wal: u64,
+    pub audit_interval: Option<Duration>,
+    pub query_timeout: Duration,
+}
+
+impl Config {
+    pub fn new(settings: &Settings) -> Result<Self> {
+        let url = unless_blank(settings.database_url.as_deref());
+        if url.is_none() && ["PGHOST", "PGDATABASE"].iter().all(|name| std::env::var_os(name).is_none()) {
+            return Err(Error::session("no database is named")
+                .fix("set DATABASE_URL or --database-url, such as postgres://user@host/database"));
+        }
+        let postgres = Target::parse(url.unwrap_or_default())?;
+        let redis = Address::parse(&settings.redis_url)?;
+        let prefix = unless_blank(settings.prefix.as_deref()).unwrap_or_default();
+        let slot = match unless_blank(settings.slot.as_deref()).map(str::to_lowercase) {
+            Some(name) if name != slot_name(&name) => {
+                return Err(Error::session(format_args!("{name:?} is no valid slot name"))
+                    .fix("give --slot at most 63 letters, digits and underscores"));
+            }
+            Some(name) => name,
+            None if prefix.is_empty() => slot_name(&format!("walcache_{}", postgres.database())),
+            None => slot_name(&format!("walcache_{}_{prefix}", postgres.database())),
+        };
+        let global_key = unless_off(unless_blank(Some(&settings.global_key)).unwrap_or("global:config"));
+        Ok(Self {
+            keys: Keys::new(prefix, global_key, redis.database())?,
+            publication: unless_blank(settings.publication.as_deref()).unwrap_or(&slot).to_owned(),
+            registry: unless_blank(Some(&settings.registry)).unwrap_or("public.kv_cache_table").to_owned(),
+            events: settings.events,
+            style: settings.json_style,
+            max_retained_wal: settings.max_retained_wal,
+            audit_interval: settings.audit_interval,
+            query_timeout: settings.query_timeout,
+            postgres,
+            redis,
+            slot,
+        })
+    }
+}
+
+/// Makes `name` a valid slot name. One that is too long ends in a hash, so that long names stay apart.
+fn slot_name(name: &str) -> String {
+    let mut valid: String =
+        name.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '_' }).collect();
+    if valid.len() > 63 {
+        valid.truncate(54);
+        valid += &format!("_{:08x}", xxh3_64(name.as_bytes()) as u32);
+    }
+    valid
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slot_names_are_valid_and_stay_apart() {
+        assert_eq!(slot_name("walcache_My-App_{dev}"), "walcache_my_app__dev_");
+        let long = |end| slot_name(&format!("walcache_{}_{end}", "d".repeat(60)));
+        assert_eq!(long("a").len(), 63);
+        assert_ne!(long("a"), long("b"));
+    }
+
+    #[test]
+    fn times_are_read_as_users_type_them() {
+        assert_eq!(duration(" 1H "), Ok(Duration::from_secs(3600)));
+        assert_eq!(duration("90"), Ok(Duration::from_secs(90)));
+        assert!(duration("0s").is_err() && duration("soon").is_err() && duration("99999999999y").is_err());
+    }
+}

@@ -1,0 +1,50 @@
+//! What the engine hands to the writer, and what it hears back.
+
+use std::sync::Arc;
+
+use super::keys::{CacheId, Space};
+use super::rows::Rows;
+use super::state::{Checkpoint, Record, Refusals};
+
+/// All that goes into one `EXEC`.
+#[derive(Default)]
+pub(crate) struct Batch {
+    pub checkpoint: Checkpoint,
+    pub changes: Vec<Change>,
+    /// Set when they have changed.
+    pub refusals: Option<Refusals>,
+    /// Also do the chores of each second.
+    pub housekeeping: bool,
+}
+
+/// One cache's part of a batch.
+pub(crate) struct Change {
+    pub space: Arc<Space>,
+    /// Writes, offers and deletes.
+    pub rows: Rows,
+    /// Ids that became dead letters, with the reason, or stopped being one.
+    pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
+    /// Send no row events: it is the first fill.
+    pub quiet: bool,
+    /// Set when it has changed.
+    pub record: Option<Record>,
+    pub milestone: Option<Milestone>,
+}
+
+pub(crate) enum Milestone {
+    /// A full sync ends here. `bytes` is about the size of its result.
+    Synced { announce: bool, bytes: usize },
+    /// The cache is removed, and these are the last of its keys.
+    Dropped { keys: Vec<Vec<u8>> },
+}
+
+/// A batch is in Redis.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// For each change in order, its cache's rows afterwards.
+    pub counts: Vec<u64>,
+    /// Caches whose keys someone else has changed.
+    pub damaged: Vec<CacheId>,
+    /// Set when the caches that do not fit in `global:config` have changed.
+    pub left_out: Option<Vec<String>>,
+}

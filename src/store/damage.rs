@@ -1,0 +1,79 @@
+//! Notices when someone else changes our keys.
+//!
+//! With client tracking, Redis reports every write to them but our own, and every eviction. Where it is not
+//! allowed, and between connections, only a rise in `evicted_keys` shows; the audit finds the rest.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use redis::{PushInfo, PushKind, Value, cmd};
+
+use super::keys::{CacheId, Keys};
+use super::link::Link;
+use crate::error::Result;
+
+/// For each cache, whether it was damaged since the last look.
+#[derive(Clone, Default)]
+pub(super) struct Damage(Arc<Mutex<Watched>>);
+
+#[derive(Default)]
+struct Watched {
+    /// Each cache, and whether it is in `damaged`.
+    caches: HashMap<CacheId, bool>,
+    damaged: Vec<CacheId>,
+}
+
+impl Damage {
+    /// Asks for reports on `link`. Says whether the server allows it.
+    pub async fn track(link: &Link, keys: &Keys) -> Result<bool> {
+        let mut command = cmd("CLIENT");
+        command.arg(&["TRACKING", "ON", "BCAST", "NOLOOP", "PREFIX", &keys.rows(), "PREFIX", &keys.own("links:")]);
+        match link.ask::<()>(&command).await {
+            Err(error) if error.is("NOPERM") || error.is("ERR") => {
+                tracing::warn!(%error, "no client tracking: only the audit will find writes by others to our keys");
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    pub fn on_push(&self, keys: &Keys, push: &PushInfo) {
+        let (PushKind::Invalidate, Some(Value::Array(changed))) = (&push.kind, push.data.first()) else { return };
+        for key in changed.iter().filter_map(|key| if let Value::BulkString(key) = key { Some(key) } else { None }) {
+            let link_map =
+                str::from_utf8(key).ok().and_then(|key| CacheId::from_field(key.strip_prefix(&keys.own(""))?));
+            keys.owners(key)
+                .map(|(name, _)| CacheId::Named(name.into()))
+                .chain(link_map)
+                .for_each(|id| self.report(&id));
+        }
+    }
+
+    pub fn watch(&self, id: &CacheId) {
+        self.0.lock().caches.entry(id.clone()).or_default();
+    }
+
+    pub fn forget(&self, id: &CacheId) {
+        self.0.lock().caches.remove(id);
+    }
+
+    pub fn report(&self, id: &CacheId) {
+        let Watched { caches, damaged } = &mut *self.0.lock();
+        if let Some(listed @ false) = caches.get_mut(id) {
+            *listed = true;
+            damaged.push(id.clone());
+        }
+    }
+
+    pub fn report_all(&self) {
+        let all: Vec<_> = self.0.lock().caches.keys().cloned().collect();
+        all.iter().for_each(|id| self.report(id));
+    }
+
+    pub fn take(&self) -> Vec<CacheId> {
+        let Watched { caches, damaged } = &mut *self.0.lock();
+        damaged.retain(|id| caches.get_mut(id).is_some_and(std::mem::take));
+        std::mem::take(damaged)
+    }
+}

@@ -1,0 +1,144 @@
+//! The names of keys and channels.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+
+/// A cache that users registered, or a link map that serves some of them.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum CacheId {
+    Named(Arc<str>),
+    Links(u64),
+}
+
+impl CacheId {
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Named(name) => Some(name),
+            Self::Links(_) => None,
+        }
+    }
+
+    /// Its field in the state hash.
+    pub(super) fn field(&self) -> String {
+        match self {
+            Self::Named(name) => format!("cache:{name}"),
+            Self::Links(number) => format!("links:{number:x}"),
+        }
+    }
+
+    pub(super) fn from_field(field: &str) -> Option<Self> {
+        match field.split_once(':')? {
+            ("cache", name) => Some(Self::Named(name.into())),
+            ("links", number) => u64::from_str_radix(number, 16).ok().map(Self::Links),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for CacheId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name().map_or_else(|| self.field(), |name| name.escape_debug().to_string()))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Keys {
+    /// Empty, or with its colon.
+    prefix: String,
+    pub global: Option<String>,
+    /// Channels are shared by all databases of a server, so ours carry the number.
+    database: i64,
+}
+
+/// Where one cache lives.
+#[derive(Debug)]
+pub(crate) struct Space {
+    pub id: CacheId,
+    /// A row's key is this and its id. A link map has none: its rows are the fields of `index`.
+    pub(super) stem: Option<String>,
+    pub(super) index: String,
+    pub(super) dead_letters: String,
+}
+
+impl Keys {
+    pub fn new(prefix: &str, global: Option<&str>, database: i64) -> Result<Self> {
+        let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}:") };
+        let keys = Self { prefix, global: global.map(str::to_owned), database };
+        match &keys.global {
+            Some(key) if key.starts_with(&keys.rows()) || key.starts_with(&keys.own("")) => {
+                Err(Error::session(format_args!("the global key {key:?} lies among walcache's other keys"))
+                    .fix("choose another --global-key"))
+            }
+            _ => Ok(keys),
+        }
+    }
+
+    /// What every row key and index starts with.
+    pub(super) fn rows(&self) -> String {
+        format!("{}config.", self.prefix)
+    }
+
+    /// A key for bookkeeping.
+    pub(super) fn own(&self, name: &str) -> String {
+        format!("{}walcache:{name}", self.prefix)
+    }
+
+    pub fn state(&self) -> String {
+        self.own("state")
+    }
+
+    pub(super) fn force_channel(&self) -> String {
+        format!("{}sync.force", self.rows())
+    }
+
+    /// The channel on which one process, a daemon or a command, listens.
+    pub(super) fn mailbox(&self, process: &str) -> String {
+        self.own(&format!("mail:{}:{process}", self.database))
+    }
+
+    pub fn space(&self, id: CacheId) -> Arc<Space> {
+        let stem = id.name().map(|name| format!("{}{name}.", self.rows()));
+        let index = stem.as_ref().map_or_else(|| self.own(&id.field()), |stem| format!("{stem}index"));
+        Arc::new(Space { dead_letters: self.own(&format!("dead:{}", id.field())), id, stem, index })
+    }
+
+    /// The caches that `key` could belong to, each with the rest of the key. At most one of them exists.
+    pub(super) fn owners<'a>(&self, key: &'a [u8]) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
+        let rest = key.strip_prefix(self.rows().as_bytes()).unwrap_or_default();
+        memchr::memchr_iter(b'.', rest).filter_map(|dot| Some((str::from_utf8(&rest[..dot]).ok()?, &rest[dot + 1..])))
+    }
+}
+
+impl Space {
+    /// The channel of its events.
+    pub(super) fn channel(&self) -> Option<&str> {
+        self.stem.as_ref()?.strip_suffix('.')
+    }
+}
+
+/// A `SCAN` pattern for the keys that start with `text`.
+pub(super) fn starting_with(text: &str) -> String {
+    let escaped =
+        text.chars().flat_map(|c| matches!(c, '*' | '?' | '[' | ']' | '\\').then_some('\\').into_iter().chain([c]));
+    escaped.chain(['*']).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_stay_text_in_patterns() {
+        assert_eq!(starting_with(r"a*[b]?\."), r"a\*\[b\]\?\\.*");
+    }
+
+    #[test]
+    fn a_key_is_traced_to_each_dotted_name() {
+        let keys = Keys::new("dev", None, 0).unwrap();
+        let owners: Vec<_> = keys.owners(b"dev:config.sales.orders.4").collect();
+        assert_eq!(owners, [("sales", &b"orders.4"[..]), ("sales.orders", b"4")]);
+        assert_eq!(keys.owners(b"config.sales.4").count(), 0);
+    }
+}

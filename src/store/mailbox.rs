@@ -1,0 +1,73 @@
+//! Messages between a daemon and commands, over pub/sub, which works even when Redis takes no writes.
+
+use std::time::Duration;
+
+use redis::{PushKind, Value, cmd};
+use tokio::sync::mpsc;
+
+use super::keys::Keys;
+use super::link::{Address, Link};
+use crate::error::{Error, Result};
+
+pub(crate) enum Letter {
+    /// Sent to this process.
+    Mail(Vec<u8>),
+    /// Published to `config.sync.force`.
+    ForceSync(String),
+}
+
+pub(crate) struct Mailbox {
+    link: Link,
+    keys: Keys,
+    /// Channel and message; `None` says that the connection is lost.
+    received: mpsc::Receiver<Option<(Vec<u8>, Vec<u8>)>>,
+}
+
+impl Mailbox {
+    pub async fn open(address: &Address, keys: &Keys, process: &str) -> Result<Self> {
+        let (sender, received) = mpsc::channel(4096);
+        let connecting = address.connect(move |push| match (push.kind, <[Value; 2]>::try_from(push.data)) {
+            (PushKind::Message, Ok([Value::BulkString(channel), Value::BulkString(message)])) => {
+                _ = sender.try_send(Some((channel, message)));
+            }
+            (PushKind::Disconnection, _) => _ = sender.try_send(None),
+            _ => {}
+        });
+        let link = connecting.await?;
+        link.subscribe(&keys.mailbox(process)).await?;
+        Ok(Self { link, keys: keys.clone(), received })
+    }
+
+    pub async fn accept_forced_syncs(&self) -> Result<()> {
+        self.link.subscribe(&self.keys.force_channel()).await
+    }
+
+    /// Fails when the connection is lost.
+    pub async fn receive(&mut self) -> Result<Letter> {
+        loop {
+            match tokio::time::timeout(Duration::from_secs(2), self.received.recv()).await {
+                Ok(Some(Some((channel, message)))) if channel == self.keys.force_channel().as_bytes() => {
+                    return Ok(Letter::ForceSync(String::from_utf8_lossy(&message).trim().to_owned()));
+                }
+                Ok(Some(Some((_, message)))) => return Ok(Letter::Mail(message)),
+                Ok(_) => return Err(Error::session("Redis closed the connection")),
+                Err(_) => self.link.ask::<()>(&cmd("PING")).await?,
+            }
+        }
+    }
+
+    pub fn postman(&self) -> Postman {
+        Postman { link: self.link.clone(), keys: self.keys.clone() }
+    }
+}
+
+pub(crate) struct Postman {
+    link: Link,
+    keys: Keys,
+}
+
+impl Postman {
+    pub async fn send(&self, process: &str, message: &[u8]) -> Result<()> {
+        self.link.ask(cmd("PUBLISH").arg(self.keys.mailbox(process)).arg(message)).await
+    }
+}

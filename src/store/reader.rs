@@ -1,0 +1,237 @@
+//! Reads of what the caches hold, each bounded so that it stalls no other client.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use redis::{Cmd, Pipeline, Value, cmd};
+
+use super::keys::{CacheId, Keys, Space, starting_with};
+use super::link::{Address, Link, or_empty, parse};
+use super::state::State;
+use crate::error::Result;
+
+/// How many ids or keys one command takes or returns.
+pub(super) const PAGE: usize = 1000;
+
+#[derive(Clone)]
+pub(crate) struct Reader {
+    pub(super) link: Link,
+    pub(super) keys: Arc<Keys>,
+}
+
+/// A walk through a set, a hash or the key space. It may give an item twice.
+pub(crate) struct Scan {
+    link: Link,
+    /// The command up to its cursor.
+    head: Cmd,
+    pattern: Option<String>,
+    /// `None` when it is over.
+    cursor: Option<u64>,
+    /// 2 where values alternate with the names.
+    stride: usize,
+}
+
+impl Scan {
+    pub async fn next(&mut self) -> Result<Option<Vec<Vec<u8>>>> {
+        let Some(cursor) = self.cursor else { return Ok(None) };
+        let mut command = self.head.clone();
+        command.arg(cursor).arg(self.pattern.as_ref().map(|pattern| ("MATCH", pattern))).arg("COUNT").arg(PAGE);
+        let (cursor, items): (u64, Vec<Vec<u8>>) = or_empty(self.link.ask(&command).await)?;
+        self.cursor = Some(cursor).filter(|&cursor| cursor != 0);
+        Ok(Some(items.into_iter().step_by(self.stride).collect()))
+    }
+}
+
+impl Space {
+    /// Adds a row's key to `command`, building it in `scratch`.
+    pub(super) fn push_key(&self, command: &mut Cmd, id: &[u8], scratch: &mut Vec<u8>) {
+        scratch.clear();
+        scratch.extend_from_slice(self.stem.as_deref().unwrap_or_default().as_bytes());
+        scratch.extend_from_slice(id);
+        command.arg(&scratch[..]);
+    }
+
+    pub(super) fn count_command(&self) -> Cmd {
+        cmd(if self.stem.is_some() { "SCARD" } else { "HLEN" }).arg(&self.index).take()
+    }
+
+    /// Starts a command on rows: `on_keys` if each has its own key, else `on_fields` with the hash.
+    pub(super) fn row_command(&self, on_keys: &str, on_fields: &str) -> Cmd {
+        if self.stem.is_some() { cmd(on_keys) } else { cmd(on_fields).arg(&self.index).take() }
+    }
+}
+
+impl Reader {
+    pub async fn connect(address: &Address, keys: &Keys) -> Result<Self> {
+        Ok(Self { link: address.connect(drop).await?, keys: Arc::new(keys.clone()) })
+    }
+
+    pub async fn state(&self) -> Result<State> {
+        self.state_from(self.link.ask(cmd("HGETALL").arg(self.keys.state())).await)
+    }
+
+    pub(super) fn state_from(&self, reply: Result<HashMap<Vec<u8>, Vec<u8>>>) -> Result<State> {
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        State::parse(&or_empty(reply)?.into_iter().map(|(field, value)| (text(field), text(value))).collect())
+    }
+
+    pub async fn counts(&self, spaces: &[Arc<Space>]) -> Result<Vec<u64>> {
+        let replies = self.each(spaces.iter().map(|space| space.count_command()), 0).await?;
+        replies.into_iter().map(|reply| or_empty(parse(reply))).collect()
+    }
+
+    async fn each(&self, commands: impl Iterator<Item = Cmd>, bytes: usize) -> Result<Vec<Value>> {
+        let mut pipeline = Pipeline::new();
+        for command in commands {
+            pipeline.add_command(command);
+        }
+        self.link.send(&pipeline, bytes).await
+    }
+
+    /// Asks one thing about each of `ids`, a page to a command.
+    async fn paged<I: AsRef<[u8]>>(&self, ids: &[I], mut command: impl FnMut(&[I]) -> Cmd) -> Result<Vec<Value>> {
+        let replies = self.each(ids.chunks(PAGE).map(&mut command), 0).await?;
+        let mut answers = Vec::with_capacity(ids.len());
+        for (page, reply) in ids.chunks(PAGE).zip(replies) {
+            match or_empty(parse(reply))? {
+                Value::Array(values) if values.len() == page.len() => answers.extend(values),
+                _ => answers.extend(page.iter().map(|_| Value::Nil)),
+            }
+        }
+        Ok(answers)
+    }
+
+    /// The JSON of each row.
+    pub async fn rows<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I]) -> Result<Vec<Option<Vec<u8>>>> {
+        let mut scratch = Vec::new();
+        let values = self.paged(ids, |page| {
+            let mut command = space.row_command("MGET", "HMGET");
+            page.iter().for_each(|id| space.push_key(&mut command, id.as_ref(), &mut scratch));
+            command
+        });
+        let bytes = |value| if let Value::BulkString(json) = value { Some(json) } else { None };
+        Ok(values.await?.into_iter().map(bytes).collect())
+    }
+
+    /// The length of each row's JSON.
+    pub async fn sizes<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I]) -> Result<Vec<usize>> {
+        let commands = ids.iter().map(|id| {
+            let mut command = space.row_command("STRLEN", "HSTRLEN");
+            space.push_key(&mut command, id.as_ref(), &mut Vec::new());
+            command
+        });
+        self.each(commands, 0).await?.into_iter().map(|reply| or_empty(parse(reply))).collect()
+    }
+
+    /// Whether each id is in the index. Of a link map, whose rows are its index, it says yes.
+    pub async fn indexed<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I]) -> Result<Vec<bool>> {
+        if space.stem.is_none() {
+            return Ok(vec![true; ids.len()]);
+        }
+        let values = self.paged(ids, |page| {
+            let mut command = cmd("SMISMEMBER").arg(&space.index).take();
+            page.iter().for_each(|id| _ = command.arg(id.as_ref()));
+            command
+        });
+        Ok(values.await?.into_iter().map(|value| value == Value::Int(1)).collect())
+    }
+
+    /// About how many bytes the cache's ids and rows take, from a sample.
+    pub(super) async fn estimate(&self, space: &Space) -> Result<usize> {
+        let sample = cmd("SRANDMEMBER").arg(&space.index).arg(100).take();
+        let count = space.count_command();
+        let (count, ids) = tokio::join!(self.link.ask(&count), self.link.ask(&sample));
+        let (count, ids): (usize, Vec<Vec<u8>>) = (or_empty(count)?, or_empty(ids)?);
+        let sampled: usize =
+            self.sizes(space, &ids).await?.iter().zip(&ids).map(|(size, id)| size + id.len() + 4).sum();
+        Ok(sampled.saturating_mul(count) / ids.len().max(1))
+    }
+
+    fn scan(&self, head: Cmd, pattern: Option<String>, stride: usize) -> Scan {
+        Scan { link: self.link.clone(), head, pattern, cursor: Some(0), stride }
+    }
+
+    pub fn ids(&self, space: &Space) -> Scan {
+        match space.stem {
+            Some(_) => self.scan(cmd("SSCAN").arg(&space.index).take(), None, 1),
+            None => self.scan(cmd("HSCAN").arg(&space.index).take(), None, 2),
+        }
+    }
+
+    pub(super) fn keys_like(&self, pattern: String) -> Scan {
+        self.scan(cmd("SCAN"), Some(pattern), 1)
+    }
+
+    /// Walks the row keys of some caches. It reads the whole key space, however few they are, so callers share a walk.
+    pub fn row_keys(&self, spaces: &[Arc<Space>]) -> RowKeys {
+        let by_name: HashMap<_, _> =
+            spaces.iter().filter_map(|space| Some((space.id.name()?.to_owned(), space.clone()))).collect();
+        let stem = match by_name.values().collect::<Vec<_>>()[..] {
+            [only] => only.stem.clone().unwrap_or_default(),
+            _ => self.keys.rows(),
+        };
+        let mut scan = self.keys_like(starting_with(&stem));
+        scan.cursor = scan.cursor.filter(|_| !by_name.is_empty());
+        RowKeys { scan, by_name, keys: self.keys.clone() }
+    }
+
+    /// Deletes rows outside any transaction, which works when Redis is full. Only for a cache that is being removed.
+    pub async fn purge(&self, space: &Space, ids: &[Vec<u8>]) -> Result<()> {
+        let mut scratch = Vec::new();
+        let commands = ids.chunks(PAGE).map(|page| {
+            let mut command = cmd("UNLINK");
+            page.iter().for_each(|id| space.push_key(&mut command, id, &mut scratch));
+            command
+        });
+        let index = cmd("UNLINK").arg(&space.index).take();
+        self.each(commands.chain([index]), 0).await?.into_iter().try_for_each(parse)
+    }
+
+    /// Marks a cache as incomplete by a delete, which works when Redis is full. Registered again, it gets a full sync.
+    pub async fn disown(&self, space: &Space) -> Result<()> {
+        self.link.ask(cmd("HDEL").arg(self.keys.state()).arg(super::state::sequence_field(&space.id))).await
+    }
+
+    /// The dead letters of each cache.
+    pub async fn dead_letters(&self, spaces: &[Arc<Space>]) -> Result<Vec<BTreeMap<Vec<u8>, String>>> {
+        let replies = self.each(spaces.iter().map(|space| cmd("HGETALL").arg(&space.dead_letters).take()), 0).await?;
+        replies.into_iter().map(|reply| or_empty(parse(reply))).collect()
+    }
+
+    /// A number from `INFO`, if the server tells.
+    pub async fn info(&self, section: &str, field: &str) -> Result<Option<u64>> {
+        match self.link.ask::<redis::InfoDict>(cmd("INFO").arg(section)).await {
+            Ok(info) => Ok(info.get(field)),
+            Err(error) if error.is("NOPERM") || error.is("ERR") => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Whether the process is running and connected to this server.
+    pub async fn is_listening(&self, process: &str) -> Result<bool> {
+        let (_, listeners): (String, u64) =
+            self.link.ask(cmd("PUBSUB").arg("NUMSUB").arg(self.keys.mailbox(process))).await?;
+        Ok(listeners > 0)
+    }
+}
+
+pub(crate) struct RowKeys {
+    scan: Scan,
+    by_name: HashMap<String, Arc<Space>>,
+    keys: Arc<Keys>,
+}
+
+impl RowKeys {
+    /// The ids in some more row keys, by cache.
+    pub async fn next(&mut self) -> Result<Option<Vec<(Arc<Space>, Vec<Vec<u8>>)>>> {
+        let Some(page) = self.scan.next().await? else { return Ok(None) };
+        let mut found: HashMap<&CacheId, (Arc<Space>, Vec<Vec<u8>>)> = HashMap::new();
+        for key in &page {
+            let owner = self.keys.owners(key).find_map(|(name, id)| Some((self.by_name.get(name)?, id)));
+            if let Some((space, id)) = owner.filter(|(_, id)| *id != b"index") {
+                found.entry(&space.id).or_insert_with(|| (space.clone(), Vec::new())).1.push(id.to_vec());
+            }
+        }
+        Ok(Some(found.into_values().collect()))
+    }
+}

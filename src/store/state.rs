@@ -1,0 +1,158 @@
+//! The state hash: the checkpoint and each cache's record, written in the same `EXEC` as the data.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use pgwire_replication::Lsn;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::keys::CacheId;
+use crate::error::{Error, Result};
+use crate::plan::Mode;
+
+/// Raise it, with a migration, when a later release could misread what this one stores.
+pub(super) const FORMAT: u32 = 1;
+
+/// How far the stream is applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Checkpoint {
+    /// Every commit that ends at or before it is applied.
+    pub lsn: Lsn,
+    /// The last commit that was streamed, and its time. Meeting it again proves that the history is the same.
+    pub last_commit: (Lsn, i64),
+    /// The commit that is being applied in pieces, and how many of its changes are done.
+    pub partial: (Lsn, u64),
+}
+
+/// The stream that the checkpoint is a position in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub system: String,
+    pub database: String,
+    pub slot: String,
+    pub publication: u32,
+    pub timeline: u32,
+    pub crash_epoch: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeadLetter {
+    pub id: String,
+    pub reason: String,
+}
+
+/// What a restart must know about a cache. The state that users see is derived from its flags.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Record {
+    /// The registry row that holds the name.
+    pub row: String,
+    /// Of all that defines the rows. Another one means a full sync.
+    pub fingerprint: u64,
+    /// Of data that is polled, not streamed. Another one means a refresh.
+    pub revision: u64,
+    pub mode: Option<Mode>,
+    pub in_global: bool,
+    /// Its first fill is complete.
+    pub filled: bool,
+    pub needs_sync: bool,
+    /// Changes before the checkpoint still await a re-read or a sync.
+    pub behind: bool,
+    /// Changes before the checkpoint still await a routine refresh.
+    pub refresh_due: bool,
+    /// It holds part of an oversize transaction.
+    pub in_pieces: bool,
+    /// Some of its rows were read at this position, ahead of the checkpoint.
+    pub read_ahead: u64,
+    pub error: Option<Arc<str>>,
+    pub full_syncs: u64,
+    /// When the last full sync ended, in Unix microseconds.
+    pub synced_at: i64,
+    /// Rows left out for a NULL id.
+    pub skipped: u64,
+    pub dead_letters: usize,
+    /// The first few of them.
+    pub dead_sample: Arc<[DeadLetter]>,
+}
+
+/// Published registry rows that have no cache.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Refusals {
+    /// The registry row's id, the name that it asked for, and why it cannot have it.
+    pub names: Vec<(String, String, String)>,
+    pub not_in_directus: Vec<String>,
+}
+
+/// The whole hash.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct State {
+    /// The process that leads, or last did.
+    pub owner: Option<String>,
+    pub origin: Option<Origin>,
+    pub checkpoint: Option<Checkpoint>,
+    pub records: BTreeMap<CacheId, Record>,
+    pub refusals: Refusals,
+    /// The caches that do not fit in `global:config`.
+    pub left_out: Vec<String>,
+    pub(super) global_key: Option<String>,
+    pub(super) sequences: HashMap<CacheId, u64>,
+    pub(super) evictions: Option<u64>,
+}
+
+impl Checkpoint {
+    pub(super) fn fields(&self) -> [(&'static str, String); 2] {
+        let Self { lsn, last_commit: (commit, time), partial: (partial, done) } = self;
+        [("lsn", lsn.to_string()), ("resume", format!("{commit} {time} {partial} {done}"))]
+    }
+
+    fn parse(lsn: &str, resume: &str) -> Option<Self> {
+        let [commit, time, partial, done] = resume.split(' ').collect::<Vec<_>>()[..] else { return None };
+        Some(Self {
+            lsn: lsn.parse().ok()?,
+            last_commit: (commit.parse().ok()?, time.parse().ok()?),
+            partial: (partial.parse().ok()?, done.parse().ok()?),
+        })
+    }
+}
+
+pub(super) fn sequence_field(id: &CacheId) -> String {
+    format!("seq:{}", id.field())
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+impl State {
+    /// What cannot be read counts as missing, which leads to a full sync.
+    pub(super) fn parse(fields: &HashMap<String, String>) -> Result<Self> {
+        fn json<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
+            serde_json::from_str(text?).ok()
+        }
+        if json::<u32>(fields.get("format")).is_some_and(|format| format > FORMAT) {
+            return Err(Error::session("Redis holds data from a newer walcache").fix("upgrade this one"));
+        }
+        let checkpoint = fields.get("lsn").zip(fields.get("resume"));
+        let mut state = Self {
+            owner: fields.get("owner").cloned(),
+            origin: json(fields.get("origin")),
+            checkpoint: checkpoint.and_then(|(lsn, resume)| Checkpoint::parse(lsn, resume)),
+            refusals: json(fields.get("refusals")).unwrap_or_default(),
+            left_out: json(fields.get("left_out")).unwrap_or_default(),
+            global_key: fields.get("global_key").filter(|key| !key.is_empty()).cloned(),
+            evictions: json(fields.get("evictions")),
+            ..Self::default()
+        };
+        for (id, value) in fields.iter().filter_map(|(field, value)| Some((CacheId::from_field(field)?, value))) {
+            let sequence = json(fields.get(&sequence_field(&id)));
+            let mut record: Record = json(Some(value)).unwrap_or_default();
+            // The two are written together, and a purge deletes the sequence first.
+            record.needs_sync |= sequence.is_none();
+            state.sequences.extend(sequence.map(|sequence| (id.clone(), sequence)));
+            state.records.insert(id, record);
+        }
+        Ok(state)
+    }
+}

@@ -96,9 +96,7 @@ fn print(status: &Status) {
             cache.dead_letter_list.iter().map(|dead| format!("{name}: dead letter {:?}: {}", dead.id, dead.reason)),
         );
     }
-    notes.extend(
-        status.ignored.iter().map(|row| format!("{}: left out, as {}", row.table_name.escape_debug(), row.reason)),
-    );
+    notes.extend(status.ignored.iter().map(|row| format!("{}: left out, as {}", row.name.escape_debug(), row.reason)));
     if !status.caches.is_empty() {
         say(format_args!("\n{}", table.trim_fmt()));
     }

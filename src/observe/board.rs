@@ -179,8 +179,10 @@ impl Board {
             ..CacheStatus::default()
         };
         caches.extend(sheet.refusals.names.iter().map(refused));
-        let ignored =
-            |table: &String| Ignored { table_name: table.clone(), reason: "it is not in directus_collections".into() };
+        let ignored = |(name, table): &(String, String)| Ignored {
+            name: name.clone(),
+            reason: format!("{table:?} is not in directus_collections"),
+        };
         let outstanding = sheet.caches.values().filter_map(|entry| entry.since).map(|since| since.as_of);
         let oldest = outstanding.chain(sheet.unapplied_since()).filter(|&time| time > 0).min();
         Status {

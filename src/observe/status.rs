@@ -28,7 +28,7 @@ pub struct SlotStatus {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Ignored {
-    pub table_name: String,
+    pub name: String,
     pub reason: String,
 }
 

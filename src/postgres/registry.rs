@@ -28,8 +28,8 @@ pub(crate) struct Registry {
     pub can_be_published: bool,
     /// The rows that count, the registry's own cache first.
     pub registrations: Vec<Registration>,
-    /// The tables of published rows that do not count because Directus does not know them.
-    pub not_in_directus: Vec<String>,
+    /// The names and tables of published rows that do not count because Directus does not know them.
+    pub not_in_directus: Vec<(String, String)>,
     /// Changes when any column of a row that counts does.
     pub revision: u64,
     /// What stands in `sync_state` and `sync_error` of each row that counts, if the registry has those columns.
@@ -109,7 +109,7 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
             registry.revision = fingerprint((registry.revision, text));
             registry.registrations.push(registration);
         } else {
-            registry.not_in_directus.push(registration.table);
+            registry.not_in_directus.push((registration.name, registration.table));
         }
     }
     Ok(registry)

@@ -43,7 +43,7 @@ mod tests {
 
     #[test]
     fn sees_what_has_ended_also_across_a_wraparound() {
-        let epoch = 1 << 32;
+        let epoch = 1u64 << 32;
         let snapshot: Snapshot = format!("{}:{}:{},{}", epoch - 5, epoch + 9, epoch - 5, epoch + 4).parse().unwrap();
         let seen = [u32::MAX - 5, u32::MAX - 4, u32::MAX, 4, 8, 9, 100].map(|xid| snapshot.sees(xid));
         assert_eq!(seen, [true, false, true, false, true, false, false]);

@@ -30,7 +30,6 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Identity {
     pub system_id: String,
     pub timeline: u32,
-    pub flushed: Lsn,
 }
 
 /// A logical replication stream.
@@ -182,11 +181,7 @@ async fn identify(client: &Client) -> Result<Identity> {
     let identity = client.simple_query("IDENTIFY_SYSTEM").await?.iter().find_map(|message| {
         let SimpleQueryMessage::Row(row) = message else { return None };
         let column = |index: usize| row.try_get(index).ok().flatten();
-        Some(Identity {
-            system_id: column(0)?.to_owned(),
-            timeline: column(1)?.parse().ok()?,
-            flushed: Lsn::parse(column(2)?).ok()?,
-        })
+        Some(Identity { system_id: column(0)?.to_owned(), timeline: column(1)?.parse().ok()? })
     });
     identity.ok_or_else(|| Error::session("Postgres gave no usable answer to IDENTIFY_SYSTEM"))
 }

@@ -105,10 +105,6 @@ impl Rows {
         self.slots.iter().filter_map(|slot| self.row(slot))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
-    }
-
     /// The length of all ids and JSON that were put, also of what was replaced since.
     pub fn bytes(&self) -> usize {
         self.bytes.len()

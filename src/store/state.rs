@@ -82,7 +82,8 @@ pub(crate) struct Record {
 pub(crate) struct Refusals {
     /// The registry row's id, the name that it asked for, and why it cannot have it.
     pub names: Vec<(String, String, String)>,
-    pub not_in_directus: Vec<String>,
+    /// Name and table.
+    pub not_in_directus: Vec<(String, String)>,
 }
 
 /// The whole hash.

@@ -75,20 +75,23 @@ fn events_go_to_the_stream_instead() {
             events.into_iter().filter(|event| event["cache"] == "machine").nth(position).ok_or("none yet".into())
         })
     });
-    assert_nothing_was_published(&world);
+    assert_nothing_is_published(&world, "INSERT INTO machine VALUES (9, 'saw')");
 }
 
 #[test]
 fn events_can_be_off() {
     let world = World::new().with("WALCACHE_EVENTS", "off");
     let _daemon = world.mirror(MACHINE, &[machine()]);
-    world.follows(&machine(), "DELETE FROM machine");
-    assert_nothing_was_published(&world);
+    assert_nothing_is_published(&world, "DELETE FROM machine");
     assert!(world.redis.keys("walcache:events").is_empty());
 }
 
-fn assert_nothing_was_published(world: &World) {
-    assert!(!world.redis.command::<String>(&["INFO", "commandstats"]).contains("cmdstat_publish"));
+/// Makes a change, and checks that it sends nothing to the cache's channel.
+fn assert_nothing_is_published(world: &World, change: &str) {
+    let subscriber = world.subscribe("machine");
+    world.follows(&machine(), change);
+    world.redis.run(&["PUBLISH", &world.walcache.key("config.machine"), r#"{"op":"end"}"#]);
+    assert_eq!(subscriber.next()["op"], "end");
 }
 
 #[test]

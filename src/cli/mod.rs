@@ -1,5 +1,6 @@
 //! The command line.
 
+mod explain;
 mod run;
 mod status;
 
@@ -37,6 +38,8 @@ enum Command {
     Run,
     /// Show the state of each cache
     Status(status::Args),
+    /// Show how a cache is kept fresh, and what would make it faster
+    Explain(explain::Args),
 }
 
 /// How a command that ran to its end came out.
@@ -74,6 +77,7 @@ pub fn main() -> ExitCode {
 async fn execute(cli: Cli) -> Result<Verdict> {
     let config = Config::new(&cli.settings)?;
     match cli.command {
+        Command::Explain(args) => explain::run(config, &args).await,
         Command::Run => run::run(config).await,
         Command::Status(args) => status::run(&config, &args).await,
     }

@@ -20,8 +20,6 @@ use crate::postgres::publication::{self, Members, Publication};
 use crate::postgres::registry::{self, Registry};
 use crate::store::{CacheId, Refusals, State};
 
-/// How often a cache is refreshed whose query depends on what the WAL does not show.
-const DEFAULT_TIMER: Duration = Duration::from_secs(60);
 /// How often a registration that cannot be planned is tried again.
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -150,9 +148,8 @@ impl Planner {
             Err(error) => return Err(error),
         };
         let refusals = self.assign_names();
-        let via_root = publication.via_root && !publication.ours;
-        let replanned =
-            self.inspect(&marks, via_root, via_root != (self.publication.via_root && !self.publication.ours)).await?;
+        let via_root = publication.streams_via_root();
+        let replanned = self.inspect(&marks, via_root, via_root != self.publication.streams_via_root()).await?;
         if let (Some(error), Some(own)) =
             (registry_error.filter(|error| error.scope != Scope::Busy), self.entries.get_mut(REGISTRY_CACHE))
         {
@@ -264,13 +261,13 @@ impl Planner {
     fn compose(&self, refusals: Refusals) -> Plans {
         let (mut caches, mut link_maps) = (Vec::new(), BTreeMap::new());
         for Entry { registration, inspected, .. } in self.entries.values() {
-            let mut refresh_every = registration.refresh_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+            let mut refresh_every = None;
             let readiness =
                 match inspected.as_ref().map_err(Clone::clone).and_then(|inspected| self.check_published(inspected)) {
                     Err(error) if error.scope == Scope::Busy => Readiness::Waiting,
                     Err(error) => Readiness::Failed(error.to_string()),
                     Ok(Inspected { plan, marks }) => {
-                        refresh_every = refresh_every.or((!plan.unobserved.is_empty()).then_some(DEFAULT_TIMER));
+                        refresh_every = plan.timer(registration);
                         let mut maps = Vec::new();
                         for map in plan.link_maps() {
                             let fingerprint = self.fingerprint(map, marks, ());

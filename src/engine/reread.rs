@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::collect::{Collector, DATA_ERROR};
 use super::context::{Context, Event, Job, RereadReport, Traced};
-use super::reread_queue::{MAX_IDS, Work};
+use super::reread_queue::Work;
 use super::workers::giving_way;
 use crate::error::{Result, Scope};
-use crate::plan::{Follow, KeyedQuery, Plan, id};
+use crate::plan::{Follow, KeyedQuery, MAX_IDS, Plan, id};
 use crate::postgres::pool::Worker;
 use crate::postgres::read::{Moment, Results, value};
 use crate::store::{Row, Rows};

@@ -13,9 +13,9 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::observe::Point;
+use crate::plan::MAX_IDS;
 
-/// Past this many ids or link values, a full sync is the cheaper way.
-pub(super) const MAX_IDS: usize = 200_000;
+/// Past this many bytes of ids and link values, a full sync takes over.
 const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Default)]

@@ -23,6 +23,12 @@ pub struct Catalog {
     /// Those, their partitions and children, and the registered table.
     pub tables: BTreeMap<Oid, Table>,
     pub types: BTreeMap<Oid, Type>,
+    /// The functions and operators that the query or its views might call.
+    pub routines: Vec<Routine>,
+    /// A lock that parsing took and that plain reading does not.
+    pub strong_lock: Option<String>,
+    /// As `server_version_num`.
+    pub version: i32,
     /// The publication streams a partition's changes under the name of its root.
     pub via_root: bool,
 }
@@ -69,7 +75,6 @@ pub struct Column {
     pub name: String,
     pub type_oid: Oid,
     pub generated: bool,
-    pub not_null: bool,
     /// Under its collation, equal texts are equal bytes.
     pub deterministic: bool,
 }
@@ -100,7 +105,65 @@ pub struct Type {
     pub opaque: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum Volatility {
+    #[serde(rename = "i")]
+    Immutable,
+    #[serde(rename = "s")]
+    Stable,
+    #[default]
+    #[serde(rename = "v")]
+    Volatile,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Routine {
+    pub schema: String,
+    /// Of an operator, its symbol.
+    pub name: String,
+    pub is_operator: bool,
+    pub built_in: bool,
+    pub on_search_path: bool,
+    pub volatility: Volatility,
+    pub min_arguments: usize,
+    /// `None` if it is variadic.
+    pub max_arguments: Option<usize>,
+    /// Its first argument can be a row, so it can be called as `row.name`.
+    pub takes_row: bool,
+}
+
+/// How a column's values compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Boolean,
+    Integer,
+    Text,
+    Uuid,
+    Enum(Oid),
+    /// A date or a timestamp, of this type.
+    Time(Oid),
+    Numeric,
+    /// Some other scalar of this type, which only Postgres can compare.
+    Other(Oid),
+    /// An array, a composite, or text under a collation that is not deterministic.
+    Unknown,
+}
+
+impl Class {
+    /// Equal values have equal text.
+    pub fn is_bytewise(self) -> bool {
+        !matches!(self, Self::Numeric | Self::Other(_) | Self::Unknown)
+    }
+}
+
 impl Table {
+    /// No two of its own rows agree on all of `columns`, at any moment.
+    pub fn is_unique(&self, columns: &[&str]) -> bool {
+        let covered = |index: &Index| index.columns.iter().all(|column| columns.contains(&column.as_str()));
+        self.indexes.iter().any(|index| index.unique && !index.deferrable && covered(index))
+    }
+
     pub fn sql_name(&self) -> String {
         format!("{}.{}", escape_identifier(&self.schema), escape_identifier(&self.name))
     }
@@ -130,23 +193,74 @@ impl Table {
 
     /// Why the WAL does not show this relation's changes.
     pub fn unobservable(&self) -> Option<&'static str> {
-        let generated = |name: &String| self.column(name).is_some_and(|column| column.generated);
         match self.kind {
             Kind::MaterializedView => Some("is a materialized view"),
             Kind::Foreign => Some("is a foreign table"),
             Kind::View | Kind::Other => Some("is not a table"),
             _ if !self.logged => Some("is unlogged"),
             _ if !self.full_identity && self.identity().is_none() => Some("has no replica identity"),
-            // From Postgres 18 on, publishing such a table makes the application's updates fail.
-            _ if self.columns.iter().any(|column| self.streams_old(&column.name) && generated(&column.name)) => {
-                Some("has a generated column in its replica identity")
-            }
             _ => None,
         }
     }
 }
 
 impl Catalog {
+    pub fn tables_read(&self) -> impl Iterator<Item = &Table> {
+        self.read.iter().filter_map(|oid| self.tables.get(oid))
+    }
+
+    /// The relation that the query means by `name` or `schema.name`.
+    pub fn relation(&self, path: &[String]) -> Option<&Table> {
+        self.tables_read().find(|table| match path {
+            [.., schema, name] => table.schema == *schema && table.name == *name,
+            [name] => table.visible && table.name == *name,
+            [] => false,
+        })
+    }
+
+    /// Why the WAL does not show the changes of `member`, which is one of [`Self::members`].
+    pub fn unobservable(&self, member: &Table) -> Option<&'static str> {
+        if member.kind == Kind::Partitioned {
+            let like_root =
+                |leaf: &Table| (leaf.full_identity, leaf.identity()) == (member.full_identity, member.identity());
+            let leaves = self.family(member).into_iter().filter(|leaf| leaf.kind != Kind::Partitioned);
+            if !leaves.into_iter().all(|leaf| like_root(leaf) && self.unobservable(leaf).is_none()) {
+                return Some("has partitions that differ from it in replica identity");
+            }
+        }
+        // From Postgres 18 on, publishing such a table makes the application's updates fail.
+        let generated_identity =
+            member.columns.iter().any(|column| column.generated && member.streams_old(&column.name));
+        let refused =
+            (generated_identity && self.version >= 180_000).then_some("has a generated column in its replica identity");
+        member.unobservable().or(refused)
+    }
+
+    pub fn class(&self, column: &Column) -> Class {
+        match self.base_type(column.type_oid) {
+            Some(base) if column.deterministic && !base.opaque && base.element.is_none() => match base.oid {
+                16 => Class::Boolean,
+                20 | 21 | 23 => Class::Integer,
+                25 | 1043 => Class::Text,
+                2950 => Class::Uuid,
+                1082 | 1114 | 1184 => Class::Time(base.oid),
+                1700 => Class::Numeric,
+                oid if base.is_enum => Class::Enum(oid),
+                oid => Class::Other(oid),
+            },
+            _ => Class::Unknown,
+        }
+    }
+
+    /// The type in which to pass values that are compared with this one. It holds any value of the type's class.
+    pub fn comparison_type(&self, oid: Oid) -> String {
+        match self.base_type(oid) {
+            Some(Type { oid: 20 | 21 | 23, .. }) => "bigint".into(),
+            Some(Type { oid: 25 | 1043, .. }) | None => "text".into(),
+            Some(base) => base.name.clone(),
+        }
+    }
+
     /// A type with its domains peeled off.
     pub fn base_type(&self, oid: Oid) -> Option<&Type> {
         std::iter::successors(self.types.get(&oid), |found| self.types.get(&found.base?)).last()

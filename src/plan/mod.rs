@@ -1,25 +1,34 @@
 //! From a registration and the catalog to a plan: a cache's mode, and how each change maps to its ids. No I/O.
 
 pub mod catalog;
+mod direct;
 mod filter;
+mod guard;
 pub mod id;
+mod links;
 mod planner;
 mod registration;
+mod scope;
+mod secrets;
 mod shape;
 mod statements;
+pub mod text;
+mod trace;
 
 use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::catalog::Oid;
+use self::catalog::{Oid, Table};
 pub use self::filter::Filter;
 pub use self::planner::{default_query, plan};
 pub use self::registration::{Names, REGISTRY_CACHE, Registration};
 pub use self::shape::{MAX_ROW_BYTES, Shape, TooLarge};
 pub use self::statements::{KeyedQuery, Statements};
+pub use self::trace::MAX_IDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -45,7 +54,7 @@ pub struct Plan {
     pub mode: Mode,
     /// Why the mode is not a faster one.
     pub why_not_faster: Option<String>,
-    /// What the query depends on that the WAL does not show. Any of it puts the cache on a timer.
+    /// What the query depends on that the WAL does not show. Each completes "it ...", and puts the cache on a timer.
     pub unobserved: Vec<String>,
     /// The relations and types, and perhaps [`catalog::ROUTINES`], whose definition bears on its rows.
     pub rests_on: BTreeSet<Oid>,
@@ -106,7 +115,19 @@ pub struct Trace {
     pub missing_indexes: Vec<String>,
 }
 
+impl Source {
+    fn new(table: &Table, follow: Follow) -> Self {
+        Self { table: table.oid, label: table.label(), sql_name: table.sql_name(), follow }
+    }
+}
+
 impl Plan {
+    /// How often the cache is refreshed whatever the WAL says.
+    pub fn timer(&self, registration: &Registration) -> Option<Duration> {
+        let seconds = registration.refresh_seconds.or((!self.unobserved.is_empty()).then_some(60));
+        seconds.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
     pub fn traces(&self) -> impl Iterator<Item = &Trace> {
         self.sources.iter().filter_map(|source| match &source.follow {
             Follow::Trace(trace) => Some(trace),

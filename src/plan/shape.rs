@@ -41,6 +41,12 @@ impl Shape {
         Self { members: members.collect(), key }
     }
 
+    /// Without all but the first `count` members.
+    pub fn keeping(mut self, count: usize) -> Self {
+        self.members.truncate(count);
+        self
+    }
+
     pub fn id<'a>(&self, value: impl Fn(usize) -> Value<'a>, out: &mut Vec<u8>) -> Result<(), NoId> {
         id::join(self.key.iter().map(|&position| value(position)), out)
     }

@@ -2,10 +2,10 @@
 
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 
-use super::catalog::Catalog;
+use super::catalog::{Catalog, Oid};
 use super::id;
 use super::shape::Shape;
-use crate::json::{Encoding, Style};
+use crate::json::Encoding;
 
 /// A query whose parameters are arrays that together list some ids, one array for each part.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -52,14 +52,14 @@ pub struct Statements {
 }
 
 impl Statements {
-    /// Wraps `query`, whose result is `catalog.output`, with the columns at `key` as its id.
+    /// Wraps `query`, whose result is `output`, with the columns at `key` as its id.
     pub fn new(
         query: &str,
-        catalog: &Catalog,
+        output: &[(String, Oid)],
         key: &[usize],
+        catalog: &Catalog,
         encode: impl Fn(u32) -> Option<Encoding>,
     ) -> (Self, Shape) {
-        let output = &catalog.output;
         let mut names: Vec<_> = output.iter().map(|(name, _)| escape_identifier(name)).collect();
         // Names keep a value under its own label if `*` changes before the plan does, but they must be distinct.
         let mut aliases = String::new();
@@ -87,14 +87,10 @@ impl Statements {
                 positions.push(values.len());
                 values.push(column.clone());
             }
-            key_columns.push((column, catalog.base_type(oid).map(|base| base.name.clone()).unwrap_or_default()));
+            key_columns.push((column, catalog.comparison_type(oid)));
         }
         let select = format!("SELECT {} FROM (\n{query}\n) subq{aliases}", values.join(", "));
         (Self { select, key: key_columns }, Shape::new(members, positions))
-    }
-
-    pub fn styled(query: &str, catalog: &Catalog, key: &[usize], style: Style) -> (Self, Shape) {
-        Self::new(query, catalog, key, |oid| catalog.encoding(oid, style))
     }
 
     /// The whole result but for the `skipped` ids.

@@ -1,6 +1,7 @@
 //! Asks Postgres all that the planner needs to know about one registration.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use tokio_postgres::error::ErrorPosition;
@@ -9,7 +10,7 @@ use super::control::role;
 use super::marks::{self, Marks};
 use super::pool::Worker;
 use super::{from_json, promptly};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, Scope};
 use crate::plan::catalog::{Catalog, FIRST_USER_OID, Oid, Table, Type};
 use crate::plan::{self, Plan, Registration};
 use crate::settings::Config;
@@ -41,6 +42,21 @@ const RESOLVE_LOOSELY: &str = "
 const LOCKED: &str = "
     SELECT relation, mode FROM pg_lock_status() WHERE pid = pg_backend_pid() AND locktype = 'relation'";
 
+const ROUTINES: &str = "
+    SELECT json_build_object('schema', n.nspname, 'name', proname, 'built_in', p.oid < 16384,
+        'on_search_path', n.nspname = ANY(current_schemas(true)),
+        'volatility', greatest(provolatile::text, (SELECT max(part.provolatile::text) FROM pg_aggregate a, pg_proc part
+                                                   WHERE a.aggfnoid = p.oid AND p.oid >= 16384 AND part.oid IN (aggtransfn, aggfinalfn))),
+        'min_arguments', CASE WHEN prokind = 'a' THEN 0 ELSE pronargs - pronargdefaults END,
+        'max_arguments', CASE WHEN provariadic = 0 THEN pronargs END,
+        'takes_row', coalesce(p.oid >= 16384 AND (SELECT typtype IN ('c', 'p') FROM pg_type WHERE oid = proargtypes[0]), false))::text
+    FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+    WHERE proname = ANY($1::text[]::name[]) AND prokind <> 'p' AND prorettype <> 'trigger'::regtype
+    UNION ALL
+    SELECT json_build_object('name', oprname, 'is_operator', true, 'volatility', provolatile)::text
+    FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
+    WHERE o.oid >= 16384 AND (oprleft < 16384 OR oprleft = ANY($2)) AND (oprright < 16384 OR oprright = ANY($2))";
+
 const TABLES: &str = "
     WITH RECURSIVE family(oid) AS (
         SELECT unnest($1::oid[]) UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = family.oid)
@@ -51,7 +67,6 @@ const TABLES: &str = "
         'definition', CASE WHEN c.relkind = 'v' THEN pg_get_viewdef(c.oid) END,
         'columns', ARRAY(
             SELECT json_build_object('name', attname, 'type_oid', atttypid::int8, 'generated', attgenerated <> '',
-                'not_null', attnotnull,
                 'deterministic', coalesce((SELECT collisdeterministic FROM pg_collation WHERE oid = attcollation), true))
             FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
         'indexes', ARRAY(
@@ -61,7 +76,7 @@ const TABLES: &str = "
                                  JOIN pg_attribute ON attrelid = c.oid AND attnum = indkey[k] ORDER BY k))
             FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL AND indexprs IS NULL))::text
     FROM family JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.relkind NOT IN ('i', 'I')";
+    WHERE c.relkind NOT IN ('i', 'I', 'c')";
 
 const TYPES: &str = "
     WITH RECURSIVE used(oid) AS (
@@ -126,32 +141,49 @@ pub(crate) async fn inspect(
         return Err(Error::cache(mistake));
     }
     let table = table(worker, &registration.table).await?;
-    let query = registration.query.clone().unwrap_or_else(|| plan::default_query(&table));
+    let query = match &registration.query {
+        Some(source) => plan::text::single_query(source).map_err(Error::cache)?.to_owned(),
+        None => plan::default_query(&table),
+    };
+    // The client looks up types that it has not met, and the locks for that must not count as the query's.
+    let prepared =
+        promptly(async { worker.prepare(&query).await.map_err(|error| rejection(error, &query, config)) }).await;
+    let prepared = prepared.map_err(|error| match registration.query {
+        None if error.scope == Scope::Row => {
+            error.context("the default query wants status = 'published'").fix("write a query_source")
+        }
+        _ => error,
+    })?;
+    if !prepared.params().is_empty() {
+        return Err(Error::cache("the query has a parameter such as $1").fix("write the value in its place"));
+    }
     promptly(worker.batch_execute("BEGIN READ ONLY")).await?;
-    let described = catalog(worker, config, &query, table.oid, via_root).await;
+    let described = catalog(worker, &query, table.oid, via_root).await;
     worker.end().await?;
     let (catalog, marks) = described?;
-    let table = catalog.tables.get(&table.oid).ok_or_else(|| Error::busy("the table was dropped"))?;
-    if registration.query.is_none() && query != plan::default_query(table) {
-        return Err(Error::busy("the table was altered"));
-    }
-    let plan = plan::plan(registration, &query, table, &catalog, config.style).map_err(Error::cache)?;
+    let (registration, style) = (registration.clone(), config.style);
+    let planning = tokio::task::spawn_blocking(move || {
+        let table = catalog.tables.get(&table.oid).ok_or_else(|| Error::busy("the table was dropped"))?;
+        if registration.query.is_none() && query != plan::default_query(table) {
+            return Err(Error::busy("the table was altered"));
+        }
+        plan::plan(&registration, &query, table, &catalog, style).map_err(Error::cache)
+    });
+    let planned = tokio::time::timeout(Duration::from_secs(10), planning).await;
+    let plan = planned
+        .map_err(|_| Error::cache("the query takes too long to analyse").fix("move parts of it into views"))?
+        .map_err(Error::cache)??;
     Ok(Inspected { plan: Arc::new(plan), marks })
 }
 
-async fn catalog(
-    worker: &Worker,
-    config: &Config,
-    query: &str,
-    table: Oid,
-    via_root: bool,
-) -> Result<(Catalog, Marks)> {
+async fn catalog(worker: &Worker, query: &str, table: Oid, via_root: bool) -> Result<(Catalog, Marks)> {
     // Parsing takes a lock on each relation that the query reads, through views too, even those that a plan would prune.
-    let statement =
-        promptly(async { worker.prepare(query).await.map_err(|error| rejection(error, query, config)) }).await?;
-    let mut catalog = Catalog { via_root, ..Catalog::default() };
+    let statement = promptly(worker.prepare(query)).await?;
+    let mut catalog = Catalog { via_root, version: worker.version, ..Catalog::default() };
     for lock in worker.ask(LOCKED, &[]).await? {
         catalog.read.push(lock.try_get(0)?);
+        let mode: String = lock.try_get(1)?;
+        catalog.strong_lock = catalog.strong_lock.or(Some(mode).filter(|mode| mode != "AccessShareLock"));
     }
     catalog.read.sort_unstable();
     catalog.read.dedup();
@@ -171,6 +203,11 @@ async fn catalog(
         objects =
             catalog.tables.keys().chain(catalog.types.keys().filter(|&&oid| oid >= FIRST_USER_OID)).copied().collect();
         if objects.iter().all(|oid| marks.contains_key(oid)) {
+            catalog.read.retain(|oid| catalog.tables.contains_key(oid));
+            let texts = catalog.tables_read().filter_map(|view| view.definition.as_deref()).chain([query]);
+            let words: Vec<_> = texts.flat_map(plan::text::words).collect();
+            let routines = worker.ask(ROUTINES, &[&words, &objects]).await?;
+            catalog.routines = routines.iter().map(|row| from_json(row.try_get(0)?)).collect::<Result<_>>()?;
             return Ok((catalog, marks));
         }
     }

@@ -22,6 +22,8 @@ const MAX_PREPARED: usize = 1000;
 
 pub(crate) struct Pool {
     config: Arc<Config>,
+    /// What its sessions call themselves. A new leader ends those of the daemon, and not those of commands.
+    role: &'static str,
     /// The most recently used is last.
     idle: Mutex<Vec<(Worker, Instant)>>,
     permits: Semaphore,
@@ -30,6 +32,8 @@ pub(crate) struct Pool {
 pub(crate) struct Worker {
     connection: Connection,
     pub pid: i32,
+    /// As `server_version_num`.
+    pub version: i32,
     /// The users' queries that are prepared in this session.
     pub(super) prepared: HashSet<u64>,
     statements: Mutex<HashMap<&'static str, Statement>>,
@@ -44,7 +48,11 @@ pub(crate) struct Lease<'a> {
 
 impl Pool {
     pub fn new(config: Arc<Config>, size: usize) -> Self {
-        Self { config, idle: Mutex::default(), permits: Semaphore::new(size) }
+        Self { config, role: "query", idle: Mutex::default(), permits: Semaphore::new(size) }
+    }
+
+    pub fn for_command(config: Arc<Config>) -> Self {
+        Self { role: "command", ..Self::new(config, 4) }
     }
 
     pub fn close_unused(&self) {
@@ -76,11 +84,13 @@ impl Pool {
             ("synchronize_seqscans", "off"),
             ("jit", "off"),
         ];
-        let connection = self.config.postgres.connect(&session_name(&self.config.slot, "query"), &settings).await?;
+        let connection = self.config.postgres.connect(&session_name(&self.config.slot, self.role), &settings).await?;
         // Stops a query whose client was killed. A server on Windows refuses it, and then the timeout does that.
         let check = promptly(connection.batch_execute("SET client_connection_check_interval = '1s'"));
-        let (_, pid) = tokio::join!(check, promptly(connection.query_typed_one("SELECT pg_backend_pid()", &[])));
-        Ok(Worker { pid: pid?.try_get(0)?, connection, prepared: HashSet::new(), statements: Mutex::default() })
+        let about = "SELECT pg_backend_pid(), current_setting('server_version_num')::int";
+        let about = tokio::join!(check, promptly(connection.query_typed_one(about, &[]))).1?;
+        let (pid, version) = (about.try_get(0)?, about.try_get(1)?);
+        Ok(Worker { pid, version, connection, prepared: HashSet::new(), statements: Mutex::default() })
     }
 }
 

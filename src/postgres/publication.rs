@@ -23,7 +23,7 @@ pub(crate) struct Publication {
     /// As SQL names it.
     name: String,
     pub ours: bool,
-    pub via_root: bool,
+    via_root: bool,
     all_operations: bool,
     /// Changes when its options do, also if they were changed back.
     version: String,
@@ -71,6 +71,11 @@ pub(crate) async fn find_or_create(client: &Client, config: &Config) -> Result<P
 }
 
 impl Publication {
+    /// Whether a partition's changes come under its root's name. On ours that option is turned off again.
+    pub fn streams_via_root(&self) -> bool {
+        self.via_root && !self.ours
+    }
+
     pub async fn members(&self, client: &Client) -> Result<Members> {
         // Through jsonb, because Postgres 14 has neither row filters nor column lists.
         let sql = "SELECT c.oid, json_build_object('sql_name', c.oid::regclass::text, 'entry', r.oid::int8,
@@ -148,9 +153,5 @@ impl Publication {
             }
         }
         Ok(failures)
-    }
-
-    pub async fn remove(&self, client: &Client) -> Result<()> {
-        promptly(client.batch_execute(&format!("DROP PUBLICATION {}", self.name))).await
     }
 }

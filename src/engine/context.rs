@@ -6,9 +6,9 @@ use std::time::Duration;
 use pgwire_replication::Lsn;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::planning::Plans;
 use super::survey::Survey;
 use super::sync_queue::Briefing;
+use super::wanted::Plans;
 use super::workers::Workers;
 use crate::error::{Error, Result};
 use crate::observe::Board;

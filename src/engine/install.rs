@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::cache::{Cache, Tenure};
 use super::mirror::Mirror;
-use super::planning::{Plans, Readiness, Wanted, link_map_id};
 use super::sync_queue::Cause;
+use super::wanted::{Plans, Readiness, Wanted, link_map_id};
 use crate::plan::{Follow, Names};
 use crate::store::CacheId;
 

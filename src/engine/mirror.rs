@@ -12,12 +12,12 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::{Cache, Tenure};
 use super::context::{Context, Event, Job, RereadReport, SyncReport};
-use super::planning::Plans;
 use super::progress::Progress;
 use super::reread::Reread;
 use super::route::Routes;
 use super::sync::Sync;
 use super::sync_queue::Cause;
+use super::wanted::Plans;
 use super::{removal, reread_queue, sync_queue};
 use crate::error::Result;
 use crate::observe::{Point, now_micros};
@@ -245,7 +245,7 @@ impl Mirror {
         // From its snapshot on, the cache needs the old link values of every change.
         let unready = plan
             .link_maps()
-            .filter_map(|map| self.caches.all.get(&super::planning::link_map_id(map)))
+            .filter_map(|map| self.caches.all.get(&super::wanted::link_map_id(map)))
             .find(|map| !map.is_trusted());
         if let Some(map) = unready {
             let error = map.record.error.clone();

@@ -26,6 +26,7 @@ mod supervisor;
 mod survey;
 mod sync;
 mod sync_queue;
+mod wanted;
 mod workers;
 
 pub(crate) use self::supervisor::Daemon;

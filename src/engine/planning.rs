@@ -10,9 +10,10 @@ use tokio::time::{Instant, sleep};
 
 use super::context::{Context, Event};
 use super::pulse::Beat;
+use super::wanted::{Plans, Readiness, Wanted, link_map_id};
 use crate::error::{Error, Result, Scope};
 use crate::plan::catalog::Oid;
-use crate::plan::{self, Names, Plan, REGISTRY_CACHE, Registration, fingerprint};
+use crate::plan::{self, Names, Plan, REGISTRY_CACHE, Registration};
 use crate::postgres::inspect::{self, Inspected};
 use crate::postgres::marks::{self, Marks};
 use crate::postgres::pool::Worker;
@@ -22,36 +23,6 @@ use crate::store::{CacheId, Refusals, State};
 
 /// How often a registration that cannot be planned is tried again.
 const RETRY: Duration = Duration::from_secs(2);
-
-/// Every cache that should exist.
-pub(super) struct Plans {
-    pub caches: Vec<Wanted>,
-    pub refusals: Refusals,
-    pub registry: Oid,
-}
-
-pub(super) struct Wanted {
-    pub id: CacheId,
-    pub row: String,
-    pub in_global: bool,
-    pub revision: u64,
-    pub refresh_every: Option<Duration>,
-    pub readiness: Readiness,
-}
-
-pub(super) enum Readiness {
-    Ready {
-        plan: Arc<Plan>,
-        fingerprint: u64,
-    },
-    /// A lock is in the way.
-    Waiting,
-    Failed(String),
-}
-
-pub(super) fn link_map_id(map: &Plan) -> CacheId {
-    CacheId::Links(fingerprint(&map.query))
-}
 
 struct Entry {
     registration: Registration,
@@ -158,18 +129,21 @@ impl Planner {
         if replanned {
             marks = self.read_marks(worker).await?;
         }
-        let retry = !self.unpublished.0.is_empty() && self.unpublished.1.elapsed() > RETRY;
+        let retry = !self.unpublished.0.is_empty() && self.unpublished.1.elapsed() > RETRY / 4;
         if replanned || retry || publication != self.publication || marks != self.marks {
+            let tables = self.tables();
             if publication.ours {
-                self.unpublished = (publication.keep_in_step(worker, &self.tables()).await?, Instant::now());
+                let is_waiting =
+                    |entry: &Entry| entry.inspected.as_ref().is_err_and(|error| error.scope == Scope::Busy);
+                let complete = !self.entries.values().any(is_waiting);
+                self.unpublished = (publication.keep_in_step(worker, &tables, complete).await?, Instant::now());
             }
             self.publication = self.find_publication(worker).await?;
-            self.members = self.publication.members(worker).await?;
+            self.members = self.publication.members(worker, &tables).await?;
         }
         self.marks = marks;
         let plans = self.compose(refusals);
-        let summary = fingerprint(plans.caches.iter().map(Wanted::summary).collect::<Vec<_>>());
-        let summary = fingerprint((summary, &plans.refusals.names, &plans.refusals.not_in_directus, plans.registry));
+        let summary = plans.summary();
         Ok((std::mem::replace(&mut self.sent, summary) != summary).then_some(plans))
     }
 
@@ -240,7 +214,8 @@ impl Planner {
                 (Ok(old), Err(error))
                     if error.scope == Scope::Busy && !all && !moved(old, &|oid| old.plan.rests_on.contains(&oid)) => {}
                 (old, outcome) => {
-                    changed |= old.is_ok() || outcome.is_ok();
+                    let kind = |inspected: &Result<Inspected>| inspected.as_ref().err().map(|error| error.scope);
+                    changed |= old.is_ok() || kind(old) != kind(&outcome);
                     (entry.inspected, entry.tried) = (outcome, Instant::now());
                 }
             }
@@ -353,15 +328,4 @@ async fn inspect_one(context: &Context, registration: &Registration, via_root: b
     let worker = context.catalog.lease().await?;
     let inspected = inspect::inspect(&worker, &context.config, registration, via_root).await;
     worker.finish(inspected).await
-}
-
-impl Wanted {
-    fn summary(&self) -> u64 {
-        let readiness = match &self.readiness {
-            Readiness::Ready { fingerprint, .. } => (*fingerprint, None),
-            Readiness::Waiting => (0, None),
-            Readiness::Failed(error) => (0, Some(error)),
-        };
-        fingerprint((&self.id, &self.row, self.revision, self.refresh_every, readiness))
-    }
 }

@@ -1,7 +1,6 @@
 //! Takes the server's pulse each second. That keeps the leader's lock alive, dates the checkpoint without writing to
 //! an idle database, and guards the disk.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,24 +43,31 @@ pub(super) async fn run(
     board: Arc<Board>,
     beats: watch::Sender<Beat>,
 ) -> Result<()> {
-    // Flush positions, each with the first transaction id that cannot have a commit before it.
-    let mut unreleased: VecDeque<(Lsn, u64)> = VecDeque::new();
+    // A flush position that is not confirmable yet, and the transactions that hold it back.
+    let mut held: Option<(Lsn, Vec<String>)> = None;
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let (pulse, slot) = tokio::try_join!(control.pulse(), slot::find(control.client(), &config.slot))?;
-        check_retention(slot, &config)?;
+        // What we hold back for their sake, those transactions would pin anyway.
+        check_retention(
+            slot.filter(|_| held.is_none() || pulse.flushed.0.saturating_sub(board.lsn().0) > config.max_retained_wal),
+            &config,
+        )?;
         let Beat { pulse: previous, mut confirmable } = beats.borrow().clone();
         // The WAL writer flushes whole pages, so it can stop inside a record, which the stream cannot get past.
         if pulse.flushed == previous.flushed && pulse.flushed.0 % WAL_PAGE == 0 && board.lsn() < pulse.flushed {
             control.marker().await?;
         }
-        if unreleased.len() < 3600 {
-            unreleased.push_back((pulse.flushed, pulse.next_xid));
+        if let Some((_, blockers)) = &mut held {
+            blockers.retain(|xid| pulse.committing.contains(xid));
         }
-        let released = |(_, next_xid): &&(Lsn, u64)| !pulse.could_be_standby || *next_xid <= pulse.snapshot.xmin;
-        while let Some(&(lsn, _)) = unreleased.front().filter(released) {
+        if let Some((lsn, _)) = held.take_if(|(_, blockers)| blockers.is_empty()) {
             confirmable = lsn;
-            unreleased.pop_front();
+        }
+        if pulse.committing.is_empty() {
+            confirmable = pulse.flushed;
+        } else if held.is_none() {
+            held = Some((pulse.flushed, pulse.committing.clone()));
         }
         board.on_pulse(&pulse, slot);
         beats.send_replace(Beat { pulse, confirmable });

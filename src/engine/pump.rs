@@ -61,7 +61,9 @@ impl Pump {
         let (mut stopped, mut deadline) = (std::pin::pin!(stop.cancelled()), None);
         loop {
             if self.writer.is_some() {
-                if deadline.is_some_and(|deadline| Instant::now() > deadline || self.is_at_rest()) {
+                if deadline
+                    .is_some_and(|deadline| Instant::now() > deadline || due == Due::Nothing && self.is_at_rest())
+                {
                     return self.report(false).await;
                 } else if self.mirror.progress.can_cut() && (due > Due::Nothing || self.mirror.has_news()) {
                     in_flight = self.flush(std::mem::take(&mut due) == Due::Housekeeping).await?;
@@ -81,7 +83,7 @@ impl Pump {
                     (self.writer, self.stored) = (Some(writer), receipt.point);
                     self.mirror.on_stored(&batch, receipt, &outcome?);
                 }
-                () = &mut stopped, if deadline.is_none() => deadline = Some(Instant::now() + Duration::from_secs(1)),
+                () = &mut stopped, if deadline.is_none() => (deadline, due) = (Some(Instant::now() + Duration::from_secs(1)), Due::Housekeeping),
                 changed = self.beats.changed() => {
                     changed.map_err(Error::session)?;
                     self.on_beat().await?;

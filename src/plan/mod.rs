@@ -12,6 +12,8 @@ mod scope;
 mod secrets;
 mod shape;
 mod statements;
+#[cfg(test)]
+mod tests;
 pub mod text;
 mod trace;
 

@@ -21,19 +21,19 @@ pub(crate) struct Pulse {
     pub clock_offset: i64,
     pub flushed: Lsn,
     pub snapshot: Snapshot,
-    /// No transaction has this id or a later one yet.
-    pub next_xid: u64,
-    /// `synchronous_standby_names` could match us.
-    pub could_be_standby: bool,
+    /// If `synchronous_standby_names` could match us, the transactions whose commit might be waiting for a standby.
+    pub committing: Vec<String>,
     /// The walsender waits for WAL or for us, or is gone: it is not busy decoding.
     pub sender_idle: bool,
 }
 
 const PULSE: &str = "
     SELECT pg_current_wal_flush_lsn()::text, pg_current_snapshot()::text,
-           (SELECT xmax::text::int8 + age(xmax::xid) FROM pg_snapshot_xmax(pg_current_snapshot()) xmax),
+           CASE WHEN current_setting('synchronous_standby_names') ~* '[*]|walcache' THEN ARRAY(
+               SELECT backend_xid::text FROM pg_stat_get_activity(NULL)
+               WHERE backend_xid IS NOT NULL AND coalesce(wait_event_type NOT IN ('Client', 'Lock', 'Timeout'), true)
+               UNION ALL SELECT transaction::text FROM pg_prepared_xacts) ELSE '{}' END,
            (extract(epoch FROM clock_timestamp()) * 1e6)::int8,
-           current_setting('synchronous_standby_names') ~* '[*]|walcache',
            coalesce((SELECT coalesce(a.wait_event_type IN ('Client', 'Activity'), false)
                      FROM pg_replication_slots s, pg_stat_get_activity(s.active_pid) a
                      WHERE s.slot_name = $1 AND s.active), true)";
@@ -114,9 +114,8 @@ impl Control {
             clock_offset: midway - row.try_get::<_, i64>(3)?,
             flushed: parse_lsn(row.try_get(0)?)?,
             snapshot: row.try_get::<_, &str>(1)?.parse()?,
-            next_xid: row.try_get::<_, i64>(2)? as u64,
-            could_be_standby: row.try_get(4)?,
-            sender_idle: row.try_get(5)?,
+            committing: row.try_get(2)?,
+            sender_idle: row.try_get(4)?,
         })
     }
 

@@ -39,7 +39,28 @@ pub(crate) struct Member {
     entry: Option<Oid>,
     /// It has a row filter or leaves out columns.
     partial: bool,
+    /// Without one, being published makes updates of it fail.
+    has_identity: bool,
 }
+
+// Not from `pg_publication_tables`, which waits for a lock on each table. Through jsonb and `pg_depend`, because
+// Postgres 14 has no row filters, column lists or published schemas.
+const MEMBERS: &str = "
+    WITH p AS (SELECT * FROM pg_publication WHERE oid = $1),
+    listed AS (SELECT oid, prrelid, to_jsonb(r) AS options FROM pg_publication_rel r WHERE prpubid = $1),
+    schemas AS (SELECT s.refobjid FROM pg_depend d JOIN pg_depend s USING (classid, objid)
+                WHERE d.refclassid = 'pg_publication'::regclass AND d.refobjid = $1 AND s.refclassid = 'pg_namespace'::regclass)
+    SELECT c.oid, json_build_object('sql_name', c.oid::regclass::text, 'entry', listed.oid::int8,
+        'partial', options->>'prqual' IS NOT NULL OR options->>'prattrs' IS NOT NULL AND NOT options->'prattrs' @>
+            (SELECT jsonb_agg(attnum) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''),
+        'has_identity', c.relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
+            AND (c.relreplident = 'd' AND indisprimary OR c.relreplident = 'i' AND indisreplident)))::text
+    FROM p, pg_class c LEFT JOIN listed ON prrelid = c.oid, LATERAL (
+        SELECT bool_or(a.oid = c.oid) AS itself, bool_or(a.oid <> c.oid) AS by_ancestor
+        FROM pg_class a WHERE a.oid = ANY(ARRAY(SELECT pg_partition_ancestors(c.oid)::oid) || c.oid)
+          AND ((SELECT puballtables FROM p) OR a.oid IN (SELECT prrelid FROM listed) OR a.relnamespace IN (TABLE schemas))) published
+    WHERE c.oid = ANY($2 || ARRAY(SELECT prrelid FROM listed))
+      AND CASE WHEN pubviaroot THEN itself AND NOT by_ancestor ELSE itself OR by_ancestor END";
 
 pub(crate) type Members = HashMap<Oid, Member>;
 
@@ -76,18 +97,10 @@ impl Publication {
         self.via_root && !self.ours
     }
 
-    pub async fn members(&self, client: &Client) -> Result<Members> {
-        // Through jsonb, because Postgres 14 has neither row filters nor column lists.
-        let sql = "SELECT c.oid, json_build_object('sql_name', c.oid::regclass::text, 'entry', r.oid::int8,
-                       'partial', to_jsonb(t)->>'rowfilter' IS NOT NULL OR coalesce(NOT to_jsonb(t)->'attnames' ?&
-                           ARRAY(SELECT attname::text FROM pg_attribute
-                                 WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''), false))::text
-                   FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
-                   JOIN pg_namespace n ON n.nspname = t.schemaname
-                   JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename
-                   LEFT JOIN pg_publication_rel r ON r.prpubid = p.oid AND r.prrelid = c.oid
-                   WHERE p.oid = $1";
-        let rows = promptly(client.query_typed(sql, &[(&self.oid, Type::OID)])).await?;
+    /// Those of `tables` that it streams, and all that it lists by name.
+    pub async fn members(&self, client: &Client, tables: &BTreeMap<Oid, String>) -> Result<Members> {
+        let tables: Vec<_> = tables.keys().copied().collect();
+        let rows = promptly(client.query_typed(MEMBERS, &[(&self.oid, Type::OID), (&tables, Type::OID_ARRAY)])).await?;
         rows.iter().map(|row| Ok((row.try_get(0)?, from_json(row.try_get(1)?)?))).collect()
     }
 
@@ -117,8 +130,14 @@ impl Publication {
         }
     }
 
-    /// Makes a publication of ours hold just the `wanted` tables, whole. Returns why some could not be added.
-    pub async fn keep_in_step(&self, client: &Client, wanted: &BTreeMap<Oid, String>) -> Result<HashMap<Oid, Error>> {
+    /// Makes a publication of ours hold just the `wanted` tables, whole. Returns why some could not be added
+    /// or dropped. Unless `wanted` is `complete`, other tables stay if they do no harm.
+    pub async fn keep_in_step(
+        &self,
+        client: &Client,
+        wanted: &BTreeMap<Oid, String>,
+        complete: bool,
+    ) -> Result<HashMap<Oid, Error>> {
         let alter = async |action: String| {
             // Longer than deadlock_timeout, after which autovacuum gives way. Waiting for this lock blocks no write.
             let sql = format!(
@@ -133,15 +152,19 @@ impl Publication {
         if !self.all_operations || self.via_root {
             alter(format!("SET ({ALL_OPERATIONS}, publish_via_partition_root = false)")).await?;
         }
-        let mut members = self.members(client).await?;
+        let (mut members, mut failures) = (self.members(client, wanted).await?, HashMap::new());
+        let is_spare = |oid: &Oid, member: &Member| !wanted.contains_key(oid) && (complete || !member.has_identity);
         let unwanted =
-            |oid: &Oid, member: &mut Member| member.entry.is_some() && (member.partial || !wanted.contains_key(oid));
-        for (_, member) in members.extract_if(unwanted).collect::<Vec<_>>() {
+            |oid: &Oid, member: &mut Member| member.entry.is_some() && (member.partial || is_spare(oid, member));
+        for (oid, member) in members.extract_if(unwanted).collect::<Vec<_>>() {
             if let Some(error) = alter(format!("DROP TABLE ONLY {}", member.sql_name)).await? {
-                tracing::warn!(table = member.sql_name, %error, "cannot unpublish");
+                if !member.has_identity {
+                    tracing::error!(table = member.sql_name, %error, "cannot unpublish a table that has lost its replica identity");
+                }
+                members.insert(oid, member);
+                failures.insert(oid, error);
             }
         }
-        let mut failures = HashMap::new();
         for (&oid, name) in wanted.iter().filter(|(oid, _)| !members.contains_key(oid)) {
             if let Some(error) = alter(format!("ADD TABLE ONLY {name}")).await? {
                 let fix = format!(

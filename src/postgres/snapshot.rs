@@ -9,8 +9,6 @@ use crate::error::Error;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Snapshot {
-    /// Every transaction before this one has ended.
-    pub xmin: u64,
     xmax: u64,
     /// Sorted.
     running: Vec<u64>,
@@ -31,7 +29,7 @@ impl FromStr for Snapshot {
         let numbers: Result<Vec<u64>, _> =
             text.split([':', ',']).filter(|part| !part.is_empty()).map(str::parse).collect();
         match numbers.as_deref() {
-            Ok([xmin, xmax, running @ ..]) => Ok(Self { xmin: *xmin, xmax: *xmax, running: running.to_vec() }),
+            Ok([_, xmax, running @ ..]) => Ok(Self { xmax: *xmax, running: running.to_vec() }),
             _ => Err(Error::session(format_args!("unexpected snapshot {text:?}"))),
         }
     }

@@ -5,13 +5,17 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use redis::{PushInfo, PushKind, Value, cmd};
 
 use super::keys::{CacheId, Keys};
 use super::link::Link;
+use super::reader::Reader;
 use crate::error::Result;
+
+const TWIN_PAUSE: Duration = Duration::from_secs(300);
 
 /// For each cache, whether it was damaged since the last look.
 #[derive(Clone, Default)]
@@ -22,6 +26,7 @@ struct Watched {
     /// Each cache, and whether it is in `damaged`.
     caches: HashMap<CacheId, bool>,
     damaged: Vec<CacheId>,
+    muted_until: Option<Instant>,
 }
 
 impl Damage {
@@ -59,7 +64,7 @@ impl Damage {
     }
 
     pub fn report(&self, id: &CacheId) {
-        let Watched { caches, damaged } = &mut *self.0.lock();
+        let Watched { caches, damaged, .. } = &mut *self.0.lock();
         if let Some(listed @ false) = caches.get_mut(id) {
             *listed = true;
             damaged.push(id.clone());
@@ -71,8 +76,20 @@ impl Damage {
         all.iter().for_each(|id| self.report(id));
     }
 
-    pub fn take(&self) -> Vec<CacheId> {
-        let Watched { caches, damaged } = &mut *self.0.lock();
+    /// The caches to repair.
+    pub async fn take(&self, reader: &Reader) -> Vec<CacheId> {
+        let quiet = |watched: &Watched| watched.damaged.is_empty() || watched.muted_until > Some(Instant::now());
+        if quiet(&self.0.lock()) {
+            return Vec::new();
+        }
+        // Redis reports a key's name whatever database it is in, and each report costs Postgres a full sync.
+        let has_twin = reader.has_twin().await;
+        let Watched { caches, damaged, muted_until } = &mut *self.0.lock();
+        if has_twin && muted_until.replace(Instant::now() + TWIN_PAUSE).is_none() {
+            tracing::warn!(
+                "another database of this Redis has the same prefix, so damage is repaired only every 5 minutes; choose another --prefix"
+            );
+        }
         damaged.retain(|id| caches.get_mut(id).is_some_and(std::mem::take));
         std::mem::take(damaged)
     }

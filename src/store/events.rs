@@ -1,15 +1,22 @@
-//! The JSON of events.
+//! Events: their JSON, and where they go.
 
 use std::io::Write;
 
+use redis::{Cmd, cmd};
+
+use super::batch::{Change, Milestone};
+use super::difference::Difference;
+use super::keys::Keys;
 use super::rows::{Row, Rows};
 use super::state::Checkpoint;
+use super::transaction::Transaction;
+use crate::error::Result;
 use crate::json::write_string;
 
 /// A snapshot event has no `rows` above this size.
 pub(super) const MAX_SNAPSHOT_BYTES: usize = 1 << 20;
 /// About how many events the stream keeps.
-pub(super) const STREAM_LENGTH: usize = 100_000;
+const STREAM_LENGTH: usize = 100_000;
 
 /// Where change events go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -22,8 +29,51 @@ pub enum Events {
     Off,
 }
 
+impl Events {
+    /// Adds a change's events, numbered from after `before`. Gives the last number if there were any.
+    pub(super) async fn announce(
+        self,
+        keys: &Keys,
+        transaction: &mut Transaction<'_>,
+        difference: &Difference<'_>,
+        checkpoint: &Checkpoint,
+        before: u64,
+    ) -> Result<Option<u64>> {
+        let Change { space, milestone, .. } = difference.change;
+        let (Some(name), Some(channel)) = (space.id.name(), space.channel()) else { return Ok(None) };
+        let head = match self {
+            Events::Off => return Ok(None),
+            Events::Pubsub => cmd("PUBLISH").arg(channel).take(),
+            Events::Stream => {
+                cmd("XADD").arg(keys.own("events")).arg(("MAXLEN", "~", STREAM_LENGTH, "*", "event")).take()
+            }
+        };
+        let publish = |event: &[u8]| {
+            let mut command = Cmd::with_capacity(head.args_iter().len() + 1, event.len() + channel.len() + 64);
+            for arg in head.args_iter() {
+                if let redis::Arg::Simple(bytes) = arg {
+                    command.arg(bytes);
+                }
+            }
+            command.arg(event);
+            command
+        };
+        let mut events = EventWriter::new(name, checkpoint, before);
+        for &(row, _) in difference.rows.iter().filter(|(_, announced)| *announced) {
+            transaction.push(publish(events.row(row))).await?;
+        }
+        if let Some((count, rows)) = &difference.snapshot {
+            transaction.push(publish(events.snapshot(*count, rows.as_ref()))).await?;
+        }
+        if let Some(Milestone::Dropped { .. }) = milestone {
+            transaction.push(publish(events.drop())).await?;
+        }
+        Ok(Some(events.sequence).filter(|&after| after != before))
+    }
+}
+
 /// Writes one cache's events for one batch.
-pub(super) struct EventWriter {
+struct EventWriter {
     /// `","cache":"name"`, which follows the op.
     cache: Vec<u8>,
     /// `,"lsn":"…","seq":`

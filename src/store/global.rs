@@ -25,6 +25,8 @@ pub(super) struct Global {
     document: Document,
     /// The caches that ask to be in it.
     members: BTreeMap<String, Member>,
+    /// Entries of ours that Redis holds until the next `EXEC` is applied. They must not be taken for foreign ones.
+    pub retired: Vec<String>,
     /// Redis does not hold the document as it was last sent.
     pub diverged: bool,
     left_out_changed: bool,
@@ -69,8 +71,9 @@ pub(super) async fn stored_rows(reader: &Reader, space: &Space, mut visit: impl 
 impl Global {
     /// Rebuilds our entries from the row keys. The value in Redis is trusted only for other people's entries.
     pub async fn open(key: String, state: &State, reader: Reader, damage: Damage) -> Result<Self> {
-        let (document, members) = Default::default();
-        let mut global = Self { key, document, members, diverged: true, left_out_changed: true, reader, damage };
+        let (document, members, retired) = Default::default();
+        let mut global =
+            Self { key, document, members, retired, diverged: true, left_out_changed: true, reader, damage };
         let wanted = state.records.iter().filter(|(id, record)| record.in_global && id.name().is_some());
         let wanted: Vec<_> = wanted.map(|(id, record)| (global.reader.keys.space(id.clone()), record.filled)).collect();
         let estimates = wanted.iter().map(|(space, _)| global.reader.estimate(space));
@@ -89,7 +92,9 @@ impl Global {
         let reply = self.reader.link.send(get.cmd("GET").arg(&self.key), MAX_JSON_BYTES / 20).await?.pop();
         let value: Option<Vec<u8>> = or_empty(super::link::parse(reply.unwrap_or_default()))?;
         let entries = value.as_deref().and_then(crate::json::members).unwrap_or_default().into_iter();
-        let foreign = entries.filter(|(name, _)| !self.members.get(name).is_some_and(|member| member.filled));
+        let is_ours =
+            |name: &String| self.members.get(name).is_some_and(|member| member.filled) || self.retired.contains(name);
+        let foreign = entries.filter(|(name, _)| !is_ours(name));
         self.document.set_foreign(foreign.map(|(name, value)| (name, value.to_vec())).collect());
         self.diverged = true;
         Ok(())
@@ -151,7 +156,10 @@ impl Global {
         let Some(name) = change.space.id.name() else { return Ok(()) };
         let dropped = matches!(change.milestone, Some(Milestone::Dropped { .. }));
         if dropped || change.record.as_ref().is_some_and(|record| !record.in_global) {
-            self.left_out_changed |= self.members.remove(name).is_some_and(|member| member.left_out.is_some());
+            if let Some(member) = self.members.remove(name) {
+                self.left_out_changed |= member.left_out.is_some();
+                self.retired.extend(member.filled.then(|| name.to_owned()));
+            }
             self.document.remove(name);
         } else if let Some(record) = &change.record {
             if !self.members.contains_key(name) {

@@ -1,13 +1,16 @@
 //! Everything that talks to Redis: key names, the commit, the checkpoint and `global:config`.
 
 mod batch;
+mod counts;
 mod damage;
+mod difference;
 mod document;
 mod events;
 mod global;
 mod keys;
 mod link;
 mod mailbox;
+mod neighbours;
 mod reader;
 mod rows;
 mod state;

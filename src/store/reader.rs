@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use redis::{Cmd, Pipeline, Value, cmd};
+use redis::{Cmd, InfoDict, Pipeline, Value, cmd};
 
 use super::keys::{CacheId, Keys, Space, starting_with};
 use super::link::{Address, Link, or_empty, parse};
@@ -198,13 +198,20 @@ impl Reader {
         replies.into_iter().map(|reply| or_empty(parse(reply))).collect()
     }
 
-    /// A number from `INFO`, if the server tells.
-    pub async fn info(&self, section: &str, field: &str) -> Result<Option<u64>> {
-        match self.link.ask::<redis::InfoDict>(cmd("INFO").arg(section)).await {
-            Ok(info) => Ok(info.get(field)),
-            Err(error) if error.is("NOPERM") || error.is("ERR") => Ok(None),
-            Err(error) => Err(error),
+    /// A section of `INFO`, which is empty if the server does not tell.
+    pub async fn info(&self, section: &str) -> Result<InfoDict> {
+        match self.link.ask(cmd("INFO").arg(section)).await {
+            Err(error) if error.is("NOPERM") || error.is("ERR") => Ok(InfoDict::new("")),
+            info => info,
         }
+    }
+
+    /// Whether a running walcache uses the same prefix in another database of this server.
+    pub(super) async fn has_twin(&self) -> bool {
+        let mailboxes = self.keys.own("mail:");
+        let channels: Vec<String> =
+            self.link.ask(cmd("PUBSUB").arg("CHANNELS").arg(starting_with(&mailboxes))).await.unwrap_or_default();
+        channels.iter().any(|channel| !channel.starts_with(&self.keys.mailbox("")))
     }
 
     /// Whether the process is running and connected to this server.

@@ -7,6 +7,7 @@ use pgwire_replication::Lsn;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::counts::count_field;
 use super::keys::CacheId;
 use crate::error::{Error, Result};
 use crate::plan::Mode;
@@ -99,6 +100,7 @@ pub(crate) struct State {
     pub left_out: Vec<String>,
     pub(super) global_key: Option<String>,
     pub(super) sequences: HashMap<CacheId, u64>,
+    pub(super) counts: HashMap<CacheId, u64>,
     pub(super) evictions: Option<u64>,
 }
 
@@ -152,6 +154,7 @@ impl State {
             // The two are written together, and a purge deletes the sequence first.
             record.needs_sync |= sequence.is_none();
             state.sequences.extend(sequence.map(|sequence| (id.clone(), sequence)));
+            state.counts.extend(json(fields.get(&count_field(&id))).map(|count| (id.clone(), count)));
             state.records.insert(id, record);
         }
         Ok(state)

@@ -7,14 +7,15 @@
 use hashbrown::HashMap;
 use redis::{Cmd, Value, cmd};
 
-use super::batch::{Batch, Change, Milestone, Outcome};
+use super::batch::{Batch, Milestone, Outcome};
+use super::counts::{Counts, count_field};
 use super::damage::Damage;
-use super::events::{EventWriter, Events, MAX_SNAPSHOT_BYTES, STREAM_LENGTH};
-use super::global::{Global, stored_rows};
+use super::difference::Difference;
+use super::events::Events;
+use super::global::Global;
 use super::keys::{CacheId, Space};
 use super::link::{Link, or_empty, parse};
-use super::reader::{PAGE, Reader};
-use super::rows::{Op, Row, Rows};
+use super::reader::Reader;
 use super::state::{Checkpoint, FORMAT, Origin, State, sequence_field, to_json};
 use super::transaction::Transaction;
 use crate::error::{Error, Result};
@@ -36,18 +37,10 @@ pub(crate) struct Writer {
     /// Redis's `evicted_keys` at the last look, and whether tracking has reported each eviction since.
     evictions: (Option<u64>, bool),
     sequences: HashMap<CacheId, u64>,
+    counts: Counts,
     checkpoint: Option<Checkpoint>,
     /// Fields of the state hash that go with the next commit.
     fields: Vec<(String, String)>,
-}
-
-/// A change, less what Redis already holds.
-struct Difference<'a> {
-    change: &'a Change,
-    /// Each row to write or delete, and whether readers will see that as a change.
-    rows: Vec<(Row<'a>, bool)>,
-    /// For a snapshot event: the count, and the rows if they are few.
-    snapshot: Option<(u64, Option<Rows>)>,
 }
 
 impl Writer {
@@ -76,6 +69,7 @@ impl Writer {
             global: None,
             evictions: (state.evictions, false),
             sequences: state.sequences.clone().into_iter().collect(),
+            counts: Counts::resume(&state, &reader, &damage).await?,
             checkpoint: state.checkpoint,
             fields: vec![("format".into(), FORMAT.to_string()), ("left_out".into(), "[]".into())],
             link,
@@ -132,7 +126,7 @@ impl Writer {
         if batch.housekeeping {
             self.housekeeping().await?;
         }
-        let differences = batch.changes.iter().map(|change| self.difference(change));
+        let differences = batch.changes.iter().map(|change| Difference::of(change, &self.reader, self.events));
         let differences = futures_util::future::try_join_all(differences).await?;
         let mut outcome = Outcome::default();
         if let Some(global) = &mut self.global {
@@ -153,6 +147,8 @@ impl Writer {
             }
         }
 
+        self.fields.extend(self.counts.fields_for(batch));
+
         let mut aborts = 0;
         while !self.attempt(batch, &differences, &mut outcome.counts).await? {
             aborts += 1;
@@ -169,6 +165,7 @@ impl Writer {
         }
 
         for (change, &count) in batch.changes.iter().zip(&outcome.counts) {
+            self.counts.note(change, count);
             match (&change.milestone, &mut self.global) {
                 (Some(Milestone::Dropped { .. }), _) => {
                     self.damage.forget(&change.space.id);
@@ -178,12 +175,12 @@ impl Writer {
                 _ => {}
             }
         }
-        outcome.damaged = self.damage.take();
+        outcome.damaged = self.damage.take(&self.reader).await;
         Ok(outcome)
     }
 
     async fn housekeeping(&mut self) -> Result<()> {
-        let evictions = self.reader.info("stats", "evicted_keys").await?;
+        let evictions = self.reader.info("stats").await?.get("evicted_keys");
         let (before, reported) = std::mem::replace(&mut self.evictions, (evictions, self.tracking));
         if evictions != before {
             self.fields.push(("evictions".into(), to_json(&evictions)));
@@ -197,56 +194,6 @@ impl Writer {
         }
     }
 
-    async fn difference<'a>(&self, change: &'a Change) -> Result<Difference<'a>> {
-        let space = &*change.space;
-        let announces = self.events != Events::Off && space.id.name().is_some();
-        let snapshot_bytes = match change.milestone {
-            Some(Milestone::Synced { announce: true, bytes }) if announces => Some(bytes),
-            _ => None,
-        };
-        // A first fill has nothing worth comparing with. A delete of a row that was never cached is no event.
-        let compares = |row: &Row| row.op == Op::Offer && !change.quiet;
-        let looks_up =
-            |row: &Row| compares(row) || snapshot_bytes.is_some() || row.op == Op::Delete && announces && !change.quiet;
-        let ids =
-            |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
-        let (compared, looked_up) = (ids(&compares), ids(&looks_up));
-        let (held, indexed) =
-            tokio::try_join!(self.reader.rows(space, &compared), self.reader.indexed(space, &looked_up))?;
-        let (mut held, mut indexed) = (held.into_iter(), indexed.into_iter());
-        let (mut rows, mut growth) = (Vec::new(), 0);
-        for row in change.rows.iter() {
-            let same = compares(&row) && held.next().flatten().as_deref() == Some(row.json);
-            let was_there = if looks_up(&row) { indexed.next() } else { None };
-            growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
-            if !(same && was_there == Some(true)) {
-                rows.push((row, announces && !change.quiet && (row.exists() || was_there == Some(true))));
-            }
-        }
-        let mut snapshot = None;
-        if let Some(bytes) = snapshot_bytes {
-            let count = self.reader.counts(std::slice::from_ref(&change.space)).await?.into_iter().sum::<u64>();
-            let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { self.rows_after(change).await? } else { None };
-            snapshot = Some((count.saturating_add_signed(growth), rows));
-        }
-        Ok(Difference { change, rows, snapshot })
-    }
-
-    /// All of a cache's rows once `change` is written, unless they are far too many for a snapshot event.
-    async fn rows_after(&self, change: &Change) -> Result<Option<Rows>> {
-        let (mut rows, mut bytes) = (Rows::default(), 0);
-        let load = stored_rows(&self.reader, &change.space, |row| {
-            if change.rows.get(row.id).is_none() {
-                rows.put(row);
-                bytes += row.json.len();
-            }
-            bytes <= 2 * MAX_SNAPSHOT_BYTES
-        });
-        load.await?;
-        change.rows.iter().for_each(|row| rows.put(row));
-        Ok(Some(rows).filter(|_| bytes <= 2 * MAX_SNAPSHOT_BYTES))
-    }
-
     /// Sends the batch once. Says whether it was applied.
     async fn attempt(&mut self, batch: &Batch, differences: &[Difference<'_>], counts: &mut Vec<u64>) -> Result<bool> {
         let link = self.link.clone();
@@ -254,7 +201,7 @@ impl Writer {
         // Where each change's commands end.
         let mut ends = Vec::with_capacity(differences.len());
         for difference in differences {
-            write_rows(&mut transaction, difference).await?;
+            difference.write(&mut transaction).await?;
             transaction.push(difference.change.space.count_command()).await?;
             ends.push(transaction.len);
         }
@@ -264,7 +211,11 @@ impl Writer {
         let first_event = transaction.len;
         let mut sequences = Vec::new();
         for difference in differences {
-            let sequence = self.write_events(&mut transaction, difference, &batch.checkpoint).await?;
+            let before = self.sequences.get(&difference.change.space.id).copied().unwrap_or_default();
+            let sequence = self
+                .events
+                .announce(&self.reader.keys, &mut transaction, difference, &batch.checkpoint, before)
+                .await?;
             sequences.extend(sequence.map(|sequence| (&difference.change.space.id, sequence)));
         }
         let events = first_event..transaction.len;
@@ -276,13 +227,16 @@ impl Writer {
         for change in batch.changes.iter().filter(|change| matches!(change.milestone, Some(Milestone::Dropped { .. })))
         {
             let id = &change.space.id;
-            transaction.push(cmd("HDEL").arg(&self.state_key).arg(id.field()).arg(sequence_field(id)).take()).await?;
+            transaction
+                .push(cmd("HDEL").arg(&self.state_key).arg(&[id.field(), sequence_field(id), count_field(id)]).take())
+                .await?;
         }
 
         let (replies, arming) = transaction.execute(&self.arming(true)).await?;
         let Some(replies) = replies else { return self.check_arming(arming).map(|_| false) };
         self.checkpoint = Some(batch.checkpoint);
         self.fields.clear();
+        self.global.iter_mut().for_each(|global| global.retired.clear());
         self.sequences.extend(sequences.into_iter().map(|(id, sequence)| (id.clone(), sequence)));
         if let (false, Some(global)) = (self.check_arming(arming)?, &mut self.global) {
             global.read_foreign().await?;
@@ -320,120 +274,6 @@ impl Writer {
         {
             if self.link.ask::<String>(cmd("TYPE").arg(key)).await? != expected {
                 self.link.ask::<()>(cmd("UNLINK").arg(key)).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives the cache's new sequence number if it had events.
-    async fn write_events(
-        &self,
-        transaction: &mut Transaction<'_>,
-        difference: &Difference<'_>,
-        checkpoint: &Checkpoint,
-    ) -> Result<Option<u64>> {
-        let Change { space, milestone, .. } = difference.change;
-        let (Some(name), Some(channel)) = (space.id.name(), space.channel()) else { return Ok(None) };
-        let head = match self.events {
-            Events::Off => return Ok(None),
-            Events::Pubsub => cmd("PUBLISH").arg(channel).take(),
-            Events::Stream => {
-                cmd("XADD").arg(self.reader.keys.own("events")).arg(("MAXLEN", "~", STREAM_LENGTH, "*", "event")).take()
-            }
-        };
-        let publish = |event: &[u8]| {
-            let mut command = Cmd::with_capacity(head.args_iter().len() + 1, event.len() + channel.len() + 64);
-            for arg in head.args_iter() {
-                if let redis::Arg::Simple(bytes) = arg {
-                    command.arg(bytes);
-                }
-            }
-            command.arg(event);
-            command
-        };
-        let before = self.sequences.get(&space.id).copied().unwrap_or_default();
-        let mut events = EventWriter::new(name, checkpoint, before);
-        for &(row, _) in difference.rows.iter().filter(|(_, announced)| *announced) {
-            transaction.push(publish(events.row(row))).await?;
-        }
-        if let Some((count, rows)) = &difference.snapshot {
-            transaction.push(publish(events.snapshot(*count, rows.as_ref()))).await?;
-        }
-        if let Some(Milestone::Dropped { .. }) = milestone {
-            transaction.push(publish(events.drop())).await?;
-        }
-        Ok(Some(events.sequence).filter(|&after| after != before))
-    }
-}
-
-/// The commands for a change's rows, index entries and dead letters.
-async fn write_rows(transaction: &mut Transaction<'_>, difference: &Difference<'_>) -> Result<()> {
-    let Change { space, dead_letters, milestone, .. } = difference.change;
-    let mut scratch = Vec::new();
-    for (exists, on_keys, on_fields, on_index) in [(true, "MSET", "HSET", "SADD"), (false, "UNLINK", "HDEL", "SREM")] {
-        let mut rows = difference.rows.iter();
-        loop {
-            let mut values = space.row_command(on_keys, on_fields);
-            let mut index = cmd(on_index).arg(&space.index).take();
-            let (mut count, mut bytes) = (0, 0);
-            while count < PAGE && bytes < 1 << 18 {
-                let Some((row, _)) = rows.find(|(row, _)| row.exists() == exists) else { break };
-                space.push_key(&mut values, row.id, &mut scratch);
-                values.arg(exists.then_some(row.json));
-                index.arg(row.id);
-                (count, bytes) = (count + 1, bytes + row.json.len());
-            }
-            if count == 0 {
-                break;
-            }
-            transaction.push(values).await?;
-            if space.stem.is_some() {
-                transaction.push(index).await?;
-            }
-        }
-    }
-    for (id, reason) in dead_letters {
-        let verb = if reason.is_some() { "HSET" } else { "HDEL" };
-        transaction.push(cmd(verb).arg(&space.dead_letters).arg(id).arg(reason).take()).await?;
-    }
-    if let Some(Milestone::Dropped { keys }) = milestone {
-        let mut unlink = cmd("UNLINK").arg(&space.index).arg(&space.dead_letters).take();
-        keys.iter().for_each(|id| space.push_key(&mut unlink, id, &mut scratch));
-        transaction.push(unlink).await?;
-    }
-    Ok(())
-}
-
-impl Reader {
-    /// Refuses to start beside a pipeline whose keys this one would overwrite.
-    pub async fn check_neighbours(&self, state: &State, origin: &Origin, process: &str) -> Result<()> {
-        if let (Some(theirs), Some(owner)) = (&state.origin, &state.owner)
-            && (&theirs.system, &theirs.database, &theirs.slot) != (&origin.system, &origin.database, &origin.slot)
-            && owner != process
-            && self.is_listening(owner).await?
-        {
-            let (database, slot) = (&theirs.database, &theirs.slot);
-            return Err(Error::session(format_args!(
-                "a walcache for database {database}, slot {slot}, writes to these keys"
-            ))
-            .fix("give this one another --prefix, and its own --global-key"));
-        }
-        let Some(key) = self.keys.global.as_ref().filter(|&key| state.global_key.as_ref() != Some(key)) else {
-            return Ok(());
-        };
-        if !self.link.ask::<bool>(cmd("EXISTS").arg(key)).await? {
-            return Ok(());
-        }
-        let mut states = self.keys_like("*walcache:state".into());
-        while let Some(page) = states.next().await? {
-            for other in page.iter().filter(|other| **other != self.keys.state().as_bytes()) {
-                // An ACL may keep us from reading it.
-                let claimed = self.link.ask::<Option<String>>(cmd("HGET").arg(other).arg("global_key")).await;
-                if claimed.ok().flatten().as_ref() == Some(key) {
-                    let other = String::from_utf8_lossy(other);
-                    return Err(Error::session(format_args!("{key} belongs to the pipeline whose state is in {other}"))
-                        .fix(format_args!("give this one --global-key off, or another key; if that pipeline is gone for good, delete {other}")));
-                }
             }
         }
         Ok(())

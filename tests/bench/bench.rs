@@ -1,11 +1,13 @@
 //! The benchmark behind `scripts/bench`: each contender in each scenario, on fresh servers, checked against Postgres.
 //!
-//! A new contender goes in [`contenders::all`] and a new scenario in [`scenarios::ALL`].
+//! A new contender goes in [`contenders::all`] and a new scenario in [`scenarios::ALL`], or in [`features::ALL`] if
+//! only walcache can do it.
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod contenders;
+mod features;
 mod report;
 mod scenarios;
 mod usage;
@@ -25,7 +27,7 @@ use self::scenarios::{Run, Size};
 #[command(bin_name = "scripts/bench")]
 struct Arguments {
     /// Scenarios to run [default: all]
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|s| s.name)))]
+    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|s| s.name).chain(features::ALL.iter().map(|f| f.name))))]
     scenarios: Vec<String>,
     /// Contenders, separated by commas [default: all that can be installed]
     #[arg(long, ignore_case = true, value_delimiter = ',')]
@@ -80,6 +82,18 @@ fn main() -> ExitCode {
             }
         }
         println!("\n{}: {}\n{}", scenario.name, scenario.about, report::table(&results));
+    }
+    for feature in features::ALL.iter().filter(|feature| is_chosen(&arguments.scenarios, feature.name)) {
+        let sizes = &feature.sizes[..if arguments.quick { 1 } else { 2 }];
+        let labels: Vec<_> = sizes.iter().map(u64::to_string).collect();
+        let mut results: Vec<_> = labels.iter().map(|label| (label.as_str(), Vec::new())).collect();
+        for round in 1..=runs {
+            for (&size, (_, figures)) in sizes.iter().zip(&mut results) {
+                eprintln!("{}: size {size}, run {round} of {runs}", feature.name);
+                figures.push((feature.measure)(&workload::world(), size));
+            }
+        }
+        println!("\n{}: {}\n{}", feature.name, feature.about, report::table(&results));
     }
     ExitCode::SUCCESS
 }

@@ -75,6 +75,7 @@ fn events_go_to_the_stream_instead() {
             events.into_iter().filter(|event| event["cache"] == "machine").nth(position).ok_or("none yet".into())
         })
     });
+    world.register("machine");
     assert_nothing_is_published(&world, "INSERT INTO machine VALUES (9, 'saw')");
 }
 

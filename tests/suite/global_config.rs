@@ -84,3 +84,15 @@ fn a_second_pipeline_may_not_share_the_key() {
     world.follows(&machine(), "UPDATE machine SET name = 'new'");
     other.wait_until("the second pipeline to fill", || machine().compare(&world.postgres, &world.redis, &second));
 }
+
+#[test]
+fn a_removed_cache_leaves_it_beside_a_busy_foreign_writer() {
+    let world = World::new();
+    let _daemon = world.mirror(MACHINE, &[machine()]);
+    let mut foreigner = world.redis.connect();
+    let touch = || redis::cmd("APPEND").arg("global:config").arg(" ").exec(&mut foreigner).unwrap();
+    crate::fixtures::during(touch, || {
+        world.sql("DELETE FROM kv_cache_table");
+        world.vanishes("machine");
+    });
+}

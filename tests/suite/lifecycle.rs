@@ -81,3 +81,12 @@ fn the_slot_advances_while_only_other_tables_change() {
     let held = format!("SELECT '{confirmed}'::pg_lsn <= '{checkpoint}'");
     assert_eq!(world.postgres.value(&held), "t", "Postgres was told an LSN that Redis does not hold: {held}");
 }
+
+#[test]
+fn an_index_that_was_lost_while_it_was_down_is_repaired() {
+    let world = World::new();
+    world.mirror(MACHINE, &[machine()]).terminate();
+    world.redis.run(&["DEL", "config.machine.index"]);
+    let _daemon = world.run();
+    world.settles(&machine());
+}

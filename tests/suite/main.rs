@@ -11,6 +11,7 @@ mod full_sync;
 mod global_config;
 mod harness;
 mod lifecycle;
+mod publication;
 mod random_crashes;
 mod registry;
 mod rows;

@@ -1,0 +1,57 @@
+//! What the planner tells the pump.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::plan::catalog::Oid;
+use crate::plan::{Plan, fingerprint};
+use crate::store::{CacheId, Refusals};
+
+/// Every cache that should exist.
+pub(super) struct Plans {
+    pub caches: Vec<Wanted>,
+    pub refusals: Refusals,
+    pub registry: Oid,
+}
+
+pub(super) struct Wanted {
+    pub id: CacheId,
+    pub row: String,
+    pub in_global: bool,
+    pub revision: u64,
+    pub refresh_every: Option<Duration>,
+    pub readiness: Readiness,
+}
+
+pub(super) enum Readiness {
+    Ready {
+        plan: Arc<Plan>,
+        fingerprint: u64,
+    },
+    /// A lock is in the way.
+    Waiting,
+    Failed(String),
+}
+
+pub(super) fn link_map_id(map: &Plan) -> CacheId {
+    CacheId::Links(fingerprint(&map.query))
+}
+
+impl Plans {
+    /// Differs whenever the pump has something to do.
+    pub fn summary(&self) -> u64 {
+        let caches: Vec<_> = self.caches.iter().map(Wanted::summary).collect();
+        fingerprint((caches, &self.refusals.names, &self.refusals.not_in_directus, self.registry))
+    }
+}
+
+impl Wanted {
+    fn summary(&self) -> u64 {
+        let readiness = match &self.readiness {
+            Readiness::Ready { fingerprint, .. } => (*fingerprint, None),
+            Readiness::Waiting => (0, None),
+            Readiness::Failed(error) => (0, Some(error)),
+        };
+        fingerprint((&self.id, &self.row, self.revision, self.refresh_every, readiness))
+    }
+}

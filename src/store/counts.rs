@@ -1,0 +1,62 @@
+//! Each cache's row count in the state hash, so that an index that changed while nobody was watching shows at start.
+//!
+//! A count is known only from the reply to the `EXEC` that changes it. So that `EXEC` blanks the stored count, and a
+//! later one, in which the cache is at rest, fills it in.
+
+use std::collections::{HashMap, HashSet};
+
+use super::batch::{Batch, Change, Milestone};
+use super::damage::Damage;
+use super::keys::CacheId;
+use super::reader::Reader;
+use super::state::State;
+use crate::error::Result;
+
+pub(super) struct Counts {
+    /// The counts that are blank in Redis.
+    blank: HashMap<CacheId, u64>,
+}
+
+pub(super) fn count_field(id: &CacheId) -> String {
+    format!("rows:{}", id.field())
+}
+
+impl Counts {
+    pub async fn resume(state: &State, reader: &Reader, damage: &Damage) -> Result<Self> {
+        let spaces: Vec<_> = state.records.keys().map(|id| reader.keys.space(id.clone())).collect();
+        let mut blank = HashMap::new();
+        for (space, found) in spaces.iter().zip(reader.counts(&spaces).await?) {
+            match state.counts.get(&space.id) {
+                Some(&stored) if stored != found => damage.report(&space.id),
+                Some(_) => {}
+                None => _ = blank.insert(space.id.clone(), found),
+            }
+        }
+        Ok(Self { blank })
+    }
+
+    /// What to store with `batch`.
+    pub fn fields_for(&mut self, batch: &Batch) -> Vec<(String, String)> {
+        let changing = || batch.changes.iter().filter(|change| changes_count(change)).map(|change| &change.space.id);
+        let mut fields: Vec<_> =
+            changing().filter(|id| !self.blank.contains_key(id)).map(|id| (count_field(id), String::new())).collect();
+        if batch.housekeeping {
+            let changing: HashSet<_> = changing().collect();
+            let at_rest = self.blank.extract_if(|id, _| !changing.contains(id));
+            fields.extend(at_rest.map(|(id, count)| (count_field(&id), count.to_string())));
+        }
+        fields
+    }
+
+    pub fn note(&mut self, change: &Change, count: u64) {
+        if matches!(change.milestone, Some(Milestone::Dropped { .. })) {
+            self.blank.remove(&change.space.id);
+        } else if changes_count(change) {
+            self.blank.insert(change.space.id.clone(), count);
+        }
+    }
+}
+
+fn changes_count(change: &Change) -> bool {
+    change.rows.iter().next().is_some() || change.milestone.is_some()
+}

@@ -1,0 +1,111 @@
+//! What a change really changes in Redis, and the commands for that.
+
+use redis::cmd;
+
+use super::batch::{Change, Milestone};
+use super::events::{Events, MAX_SNAPSHOT_BYTES};
+use super::global::stored_rows;
+use super::reader::{PAGE, Reader};
+use super::rows::{Op, Row, Rows};
+use super::transaction::Transaction;
+use crate::error::Result;
+
+/// A change, less what Redis already holds.
+pub(super) struct Difference<'a> {
+    pub change: &'a Change,
+    /// Each row to write or delete, and whether readers will see that as a change.
+    pub rows: Vec<(Row<'a>, bool)>,
+    /// For a snapshot event: the count, and the rows if they are few.
+    pub snapshot: Option<(u64, Option<Rows>)>,
+}
+
+impl<'a> Difference<'a> {
+    pub async fn of(change: &'a Change, reader: &Reader, events: Events) -> Result<Self> {
+        let space = &*change.space;
+        let announces = events != Events::Off && space.id.name().is_some();
+        let snapshot_bytes = match change.milestone {
+            Some(Milestone::Synced { announce: true, bytes }) if announces => Some(bytes),
+            _ => None,
+        };
+        // A first fill has nothing worth comparing with. A delete of a row that was never cached is no event.
+        let compares = |row: &Row| row.op == Op::Offer && !change.quiet;
+        let looks_up =
+            |row: &Row| compares(row) || snapshot_bytes.is_some() || row.op == Op::Delete && announces && !change.quiet;
+        let ids =
+            |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
+        let (compared, looked_up) = (ids(&compares), ids(&looks_up));
+        let (held, indexed) = tokio::try_join!(reader.rows(space, &compared), reader.indexed(space, &looked_up))?;
+        let (mut held, mut indexed) = (held.into_iter(), indexed.into_iter());
+        let (mut rows, mut growth) = (Vec::new(), 0);
+        for row in change.rows.iter() {
+            let same = compares(&row) && held.next().flatten().as_deref() == Some(row.json);
+            let was_there = if looks_up(&row) { indexed.next() } else { None };
+            growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
+            if !(same && was_there == Some(true)) {
+                rows.push((row, announces && !change.quiet && (row.exists() || was_there == Some(true))));
+            }
+        }
+        let mut snapshot = None;
+        if let Some(bytes) = snapshot_bytes {
+            let count = reader.counts(std::slice::from_ref(&change.space)).await?.into_iter().sum::<u64>();
+            let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
+            snapshot = Some((count.saturating_add_signed(growth), rows));
+        }
+        Ok(Self { change, rows, snapshot })
+    }
+
+    /// The commands for its rows, index entries and dead letters.
+    pub async fn write(&self, transaction: &mut Transaction<'_>) -> Result<()> {
+        let Change { space, dead_letters, milestone, .. } = self.change;
+        let mut scratch = Vec::new();
+        for (exists, on_keys, on_fields, on_index) in
+            [(true, "MSET", "HSET", "SADD"), (false, "UNLINK", "HDEL", "SREM")]
+        {
+            let mut rows = self.rows.iter();
+            loop {
+                let mut values = space.row_command(on_keys, on_fields);
+                let mut index = cmd(on_index).arg(&space.index).take();
+                let (mut count, mut bytes) = (0, 0);
+                while count < PAGE && bytes < 1 << 18 {
+                    let Some((row, _)) = rows.find(|(row, _)| row.exists() == exists) else { break };
+                    space.push_key(&mut values, row.id, &mut scratch);
+                    values.arg(exists.then_some(row.json));
+                    index.arg(row.id);
+                    (count, bytes) = (count + 1, bytes + row.json.len());
+                }
+                if count == 0 {
+                    break;
+                }
+                transaction.push(values).await?;
+                if space.stem.is_some() {
+                    transaction.push(index).await?;
+                }
+            }
+        }
+        for (id, reason) in dead_letters {
+            let verb = if reason.is_some() { "HSET" } else { "HDEL" };
+            transaction.push(cmd(verb).arg(&space.dead_letters).arg(id).arg(reason).take()).await?;
+        }
+        if let Some(Milestone::Dropped { keys }) = milestone {
+            let mut unlink = cmd("UNLINK").arg(&space.index).arg(&space.dead_letters).take();
+            keys.iter().for_each(|id| space.push_key(&mut unlink, id, &mut scratch));
+            transaction.push(unlink).await?;
+        }
+        Ok(())
+    }
+}
+
+/// All of a cache's rows once `change` is written, unless they are far too many for a snapshot event.
+async fn rows_after(change: &Change, reader: &Reader) -> Result<Option<Rows>> {
+    let (mut rows, mut bytes) = (Rows::default(), 0);
+    let load = stored_rows(reader, &change.space, |row| {
+        if change.rows.get(row.id).is_none() {
+            rows.put(row);
+            bytes += row.json.len();
+        }
+        bytes <= 2 * MAX_SNAPSHOT_BYTES
+    });
+    load.await?;
+    change.rows.iter().for_each(|row| rows.put(row));
+    Ok(Some(rows).filter(|_| bytes <= 2 * MAX_SNAPSHOT_BYTES))
+}

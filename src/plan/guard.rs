@@ -5,7 +5,7 @@
 
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{Expr, FunctionArguments, ObjectName, Query, TableFactor, Visit, Visitor};
+use sqlparser::ast::{AccessExpr, Expr, FunctionArguments, ObjectName, Query, TableFactor, Visit, Visitor};
 use sqlparser::tokenizer::Token;
 
 use super::catalog::{Catalog, FIRST_USER_OID, Routine, Volatility};
@@ -97,13 +97,22 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<Findings, String> {
         for token in &text.tokens {
             if is_keyword(token, CLOCK_KEYWORDS) {
                 findings.unobserved.push("reads the clock".into());
-            } else if let Token::SingleQuotedString(literal) = token {
-                let first_word = literal.split_whitespace().next().unwrap_or_default().to_lowercase();
-                findings.has_time_literal |= ["now", "today", "tomorrow", "yesterday"].contains(&first_word.as_str());
             }
+            findings.has_time_literal |= is_time_literal(token);
         }
     }
     Ok(findings)
+}
+
+/// Such as `'now'`, `'10:00 today'` or the range `'[now,)'`.
+fn is_time_literal(token: &Token) -> bool {
+    let literal = match token {
+        Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) | Token::UnicodeStringLiteral(text) => text,
+        Token::DollarQuotedString(quoted) => &quoted.value,
+        _ => return false,
+    };
+    let first_word = literal.split(|c: char| !c.is_alphabetic() && c != '_').find(|word| !word.is_empty());
+    first_word.is_some_and(|word| ["now", "today", "tomorrow", "yesterday"].contains(&word.to_lowercase().as_str()))
 }
 
 impl Findings {
@@ -161,7 +170,7 @@ fn calls(text: &Text) -> Vec<Call> {
                     found.0.push(Call {
                         path: schema.into_iter().chain([name]).collect(),
                         arguments: None,
-                        as_attribute: !is_call,
+                        as_attribute: !is_call && word(token(at, 2)).is_some(),
                     });
                 }
             }
@@ -194,6 +203,15 @@ impl Visitor for Calls {
                     _ => None,
                 },
             ),
+            // `(value).f` is a call of `f(value)`, whatever the value's type, when there is no such field.
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                for (position, access) in access_chain.iter().enumerate() {
+                    if let AccessExpr::Dot(Expr::Identifier(name)) = access {
+                        let as_attribute = position == 0 && matches!(**root, Expr::Identifier(_));
+                        self.0.push(Call { path: vec![ident(name)], arguments: Some(1), as_attribute });
+                    }
+                }
+            }
             Expr::CompoundIdentifier(parts) => {
                 self.0.push(Call {
                     path: parts.last().map(ident).into_iter().collect(),

@@ -12,9 +12,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    BinaryOperator, Cte, Distinct, Expr, GroupByExpr, InTarget, JoinConstraint, JoinOperator, NamedWindowExpr, Query,
-    Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visit, Visitor,
-    WindowSpec, WindowType,
+    AccessExpr, BinaryOperator, Cte, Distinct, Expr, GroupByExpr, InTarget, JoinConstraint, JoinOperator,
+    NamedWindowExpr, Query, Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins,
+    Visit, Visitor, WindowSpec, WindowType,
 };
 
 use super::catalog::{Catalog, Class, Kind, Oid, Table};
@@ -219,10 +219,10 @@ impl Walk<'_> {
         let mut columns = Columns::default();
         for item in &select.projection {
             match item {
-                SelectItem::UnnamedExpr(expr) if !matches!(expr, Expr::QualifiedWildcard(..)) => {
+                SelectItem::UnnamedExpr(expr) if !expands(expr) => {
                     columns.list.push((implied_name(expr), scope.term(expr)))
                 }
-                SelectItem::ExprWithAlias { expr, alias } if !matches!(expr, Expr::QualifiedWildcard(..)) => {
+                SelectItem::ExprWithAlias { expr, alias } if !expands(expr) => {
                     columns.list.push((Some(ident(alias)), scope.term(expr)))
                 }
                 SelectItem::Wildcard(_) => columns.extend(own.columns.clone()),
@@ -425,10 +425,12 @@ impl Walk<'_> {
                     (left, subquery)
                 }
                 _ => {
-                    if let Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = part
-                        && let Some((left, right)) = scope.term(left).zip(scope.term(right))
-                    {
-                        self.equate(&left, &right, discards);
+                    if let Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = part {
+                        for (left, right) in fields(left).iter().zip(fields(right)) {
+                            if let Some((left, right)) = scope.term(left).zip(scope.term(right)) {
+                                self.equate(&left, &right, discards);
+                            }
+                        }
                     }
                     self.subqueries(part, inside)?;
                     continue;
@@ -455,6 +457,25 @@ impl Walk<'_> {
                 self.links.equalities.push((from.clone(), to.clone()));
             }
         }
+    }
+}
+
+/// The fields of `(a, b)`, where their positions are known. Any other value is its own only field.
+fn fields(expr: &Expr) -> &[Expr] {
+    match expr {
+        Expr::Tuple(fields) if !fields.iter().any(expands) => fields,
+        _ => std::slice::from_ref(expr),
+    }
+}
+
+/// Whether a selected item stands for several columns, as `(t.*)` and `((t).*)` do.
+fn expands(expr: &Expr) -> bool {
+    match expr {
+        Expr::Nested(inner) => expands(inner),
+        Expr::CompoundFieldAccess { access_chain, .. } => {
+            matches!(access_chain.last(), Some(AccessExpr::Dot(last)) if expands(last))
+        }
+        _ => matches!(expr, Expr::QualifiedWildcard(..) | Expr::Wildcard(_)),
     }
 }
 

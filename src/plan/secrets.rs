@@ -3,8 +3,8 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, JoinConstraint, Query, Select, SelectItem,
-    SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visit, Visitor,
+    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, JoinConstraint, Query, Select,
+    SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visit, Visitor,
 };
 
 use super::catalog::{Catalog, Table};
@@ -23,7 +23,7 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<(), String> {
     let unreadable = || "has syntax that cannot be checked for secrets of directus_users".to_owned();
     let mut occurrences = 0;
     for text in texts.iter().filter(|text| text.tokens.iter().any(|token| word(token).as_deref() == Some(USERS))) {
-        let mut search = Search { users, scopes: Vec::new(), tests_existence: None, occurrences: 0 };
+        let mut search = Search { users, scopes: Vec::new(), tests_existence: None, qualifier: None, occurrences: 0 };
         let found = match &text.tree {
             Some(tree) if !text.tokens.iter().any(|token| is_keyword(token, &["table"])) => {
                 Query::visit(tree, &mut search)
@@ -48,6 +48,8 @@ struct Search<'a> {
     scopes: Vec<Vec<String>>,
     /// The `SELECT` of the last `EXISTS`, whose `*` reads nothing.
     tests_existence: Option<*const Select>,
+    /// The `u` of the last `u.tags[1]`, which is no whole row.
+    qualifier: Option<*const Expr>,
     occurrences: usize,
 }
 
@@ -104,6 +106,15 @@ impl Search<'_> {
         self.occurrences += scope.len();
         self.scopes.push(scope);
         Continue(())
+    }
+
+    fn qualified(&self, table: &Ident, name: &Ident) -> ControlFlow<String> {
+        match self.is_alias(Some(&ident(table))) {
+            // `u.f` is a call of `f(u)` when there is no such column.
+            true if self.users.column(&ident(name)).is_none() => whole_row(),
+            true => column(&ident(name)),
+            false => Continue(()),
+        }
     }
 
     fn wildcard(&self, qualifier: &sqlparser::ast::ObjectName) -> ControlFlow<String> {
@@ -163,18 +174,20 @@ impl Visitor for Search<'_> {
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<String> {
         match expr {
             Expr::Exists { subquery, .. } => self.tests_existence = sole_select(subquery).map(std::ptr::from_ref),
-            _ if self.scopes.iter().all(Vec::is_empty) => {}
+            _ if self.scopes.iter().all(Vec::is_empty) || self.qualifier == Some(expr) => {}
             Expr::Identifier(name) if self.is_alias(Some(&ident(name))) => return whole_row(),
             Expr::Identifier(name) => column(&ident(name))?,
             Expr::CompoundIdentifier(parts) => {
-                if let [.., table, name] = &parts[..]
-                    && self.is_alias(Some(&ident(table)))
+                if let [.., table, name] = &parts[..] {
+                    self.qualified(table, name)?;
+                }
+            }
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                if let (Expr::Identifier(table), [AccessExpr::Dot(Expr::Identifier(name)), ..]) =
+                    (&**root, &access_chain[..])
                 {
-                    column(&ident(name))?;
-                    // `u.f` is a call of `f(u)` when there is no such column.
-                    if self.users.column(&ident(name)).is_none() {
-                        return whole_row();
-                    }
+                    self.qualified(table, name)?;
+                    self.qualifier = Some(std::ptr::from_ref(&**root));
                 }
             }
             Expr::QualifiedWildcard(name, _) => self.wildcard(name)?,

@@ -82,6 +82,11 @@ fn each_shape_gets_its_mode() {
         (Mode::Refresh, format!("{derived} FROM child LIMIT 5) c ON c.parent_id = p.id")),
         (Mode::Refresh, format!("{derived} FROM child GROUP BY ROLLUP (parent_id)) c ON c.parent_id = p.id")),
         (Mode::Refresh, format!("{exists} parent_id = p.id OR c.n = 1)")),
+        (Mode::Reread, format!("{exists} (c.n, c.parent_id) = (1, p.id))")),
+        (Mode::Reread, "SELECT global.id FROM parent global JOIN child c ON c.parent_id = global.id".into()),
+        // Here `b` is the child's second column, and not `n`.
+        (Mode::Refresh, "SELECT p.id FROM parent p JOIN (SELECT (c.*), c.n FROM child c) d(a, b) ON b = p.id".into()),
+        (Mode::Refresh, "SELECT p.id FROM parent p JOIN (SELECT ((c).*), c.n FROM child c) d(a, b) ON b = p.id".into()),
         // Here `id` is the child's own.
         (Mode::Refresh, format!("{exists} parent_id = id)")),
         (Mode::Refresh, "SELECT id FROM parent WHERE id NOT IN (SELECT parent_id FROM child)".into()),
@@ -130,12 +135,28 @@ fn the_guard_judges_calls_and_not_words() {
 #[test]
 fn the_guard_keeps_secrets_in() {
     let from_users = |selected| planned(&format!("SELECT u.id FROM directus_users u WHERE ({selected}) IS NULL"));
-    for secret in ["password", "U.\"password\"", "u", "(u).email", "to_json(u.*)", "u.to_json", "SELECT u.* LIMIT 1"] {
+    for secret in [
+        "password",
+        "U.\"password\"",
+        "u",
+        "(u).email",
+        "to_json(u.*)",
+        "u.to_json",
+        "u.password[1]",
+        "u.to_json[1]",
+        "u.email[u]",
+        "'a' ||-- '\n password --'\n",
+        "SELECT u.* LIMIT 1",
+    ] {
         assert!(from_users(secret).is_err_and(|error| error.contains("secret")), "{secret}");
     }
-    for harmless in
-        ["email", "'password'", "SELECT count(*) FROM directus_users", "EXISTS (SELECT * FROM directus_users)"]
-    {
+    for harmless in [
+        "email",
+        "u.email[1]",
+        "'password'",
+        "SELECT count(*) FROM directus_users",
+        "EXISTS (SELECT * FROM directus_users)",
+    ] {
         assert!(from_users(harmless).is_ok(), "{harmless}");
     }
 }
@@ -144,4 +165,32 @@ fn the_guard_keeps_secrets_in() {
 fn the_longest_chain_of_operators_fits_the_stack() {
     let query = format!("SELECT id FROM parent WHERE n = 1{}", "+1".repeat(130_000));
     assert_eq!(planned(&query).unwrap().mode, Mode::Reread);
+}
+
+#[test]
+fn the_guard_reads_the_text_as_postgres_does() {
+    let filtered = |condition: &str| planned(&format!("SELECT id FROM parent WHERE {condition}"));
+    for operator in
+        "|| + * / % ^ = <> != < <= > >= -> ->> #> #>> #- @> <@ ? ?| ?& && ~ ~* !~ ~~ & | # << >> @@ @? <-> ^@"
+            .split(' ')
+    {
+        for comment in ["-- it's random()\n", "/* it's random() */"] {
+            assert!(filtered(&format!("n {operator}{comment} n")).is_ok(), "{operator}{comment}");
+        }
+    }
+    for call in ["(n).random > 0", "n[1].random > 0", "(n).random BETWEEN SYMMETRIC 1 AND 2"] {
+        assert!(filtered(call).is_err_and(|error| error.contains("VOLATILE")), "{call}");
+    }
+    assert!(filtered(r#"U&"r\0061ndom"() > 0"#).is_err());
+    assert!(planned("SELECT global.password FROM directus_users global JOIN parent ON true").is_err());
+}
+
+#[test]
+fn a_literal_that_reads_the_clock_brings_a_timer() {
+    let has_timer =
+        |literal| !planned(&format!("SELECT id FROM parent WHERE n > {literal}")).unwrap().unobserved.is_empty();
+    for literal in ["' Now'", "'[now,)'", "'10:00 today'", "$$now$$", "E'yesterday'"] {
+        assert!(has_timer(literal), "{literal}");
+    }
+    assert!(!has_timer("'buy now'") && !has_timer("'now_playing'"));
 }

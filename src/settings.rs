@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use pgwire_replication::Lsn;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
@@ -71,6 +72,14 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
             Err("give a time between 1ms and 20 days".into())
         }
         time => Ok(time),
+    }
+}
+
+pub(crate) fn lsn(text: &str) -> Result<Lsn, String> {
+    let halves = text.trim().split_once('/').map(|(high, low)| (u32::from_str_radix(high, 16), u32::from_str_radix(low, 16)));
+    match halves {
+        Some((Ok(high), Ok(low))) => Ok(Lsn(u64::from(high) << 32 | u64::from(low))),
+        _ => Err("give a position as pg_current_wal_insert_lsn() does, such as 0/16B3748".into()),
     }
 }
 

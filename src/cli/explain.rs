@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::database::Database;
 use super::{Verdict, say};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::plan::{Follow, Mode, Plan, Registration};
-use crate::postgres::pool::Pool;
-use crate::postgres::{inspect, publication, registry};
 use crate::settings::Config;
 
 #[derive(clap::Args)]
@@ -16,18 +15,10 @@ pub(super) struct Args {
     cache: String,
 }
 
-pub(super) async fn run(config: Config, args: &Args) -> Result<Verdict> {
-    let config = Arc::new(config);
-    let pool = Pool::for_command(config.clone());
-    let worker = pool.lease().await?;
-    let registry = registry::read(&worker, &config).await?;
-    let name = args.cache.trim();
-    let registration = registry.registrations.iter().find(|row| row.name == name);
-    let registration = registration
-        .ok_or_else(|| Error::cache(format_args!("no cache is named {name:?}")).fix("see `walcache status`"))?;
-    let via_root = publication::find(&worker, &config.publication).await?.is_some_and(|found| found.streams_via_root());
-    let inspected = inspect::inspect(&worker, &config, registration, via_root).await;
-    print(registration, &worker.finish(inspected).await?.plan);
+pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
+    let database = Database::open(config).await?;
+    let registration = database.named(&args.cache)?;
+    print(registration, &*database.plan(registration).await?);
     Ok(Verdict::Fine)
 }
 

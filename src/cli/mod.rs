@@ -1,11 +1,18 @@
 //! The command line.
 
+mod database;
 mod explain;
+mod progress;
+mod resync;
 mod run;
+mod slot;
 mod status;
+mod verify;
+mod wait;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
@@ -40,12 +47,27 @@ enum Command {
     Status(status::Args),
     /// Show how a cache is kept fresh, and what would make it faster
     Explain(explain::Args),
+    /// Return when everything committed so far shows in every cache
+    Wait(wait::Args),
+    /// Have the daemon run a full sync, and return when it is done
+    Resync(resync::Args),
+    /// Compare Redis with Postgres, and list the ids that differ
+    Verify(verify::Args),
+    /// Reset or remove the replication slot
+    #[command(subcommand)]
+    Slot(slot::Command),
 }
 
 /// How a command that ran to its end came out.
 enum Verdict {
     Fine,
     Problem,
+}
+
+impl Verdict {
+    fn fine_if(fine: bool) -> Self {
+        if fine { Self::Fine } else { Self::Problem }
+    }
 }
 
 pub fn main() -> ExitCode {
@@ -75,9 +97,13 @@ pub fn main() -> ExitCode {
 }
 
 async fn execute(cli: Cli) -> Result<Verdict> {
-    let config = Config::new(&cli.settings)?;
+    let config = Arc::new(Config::new(&cli.settings)?);
     match cli.command {
-        Command::Explain(args) => explain::run(config, &args).await,
+        Command::Explain(args) => explain::run(&config, &args).await,
+        Command::Wait(args) => wait::run(&config, &args).await,
+        Command::Resync(args) => resync::run(&config, &args).await,
+        Command::Verify(args) => verify::run(&config, &args).await,
+        Command::Slot(command) => slot::run(&config, &command).await,
         Command::Run => run::run(config).await,
         Command::Status(args) => status::run(&config, &args).await,
     }
@@ -87,4 +113,14 @@ async fn execute(cli: Cli) -> Result<Verdict> {
 fn say(text: impl std::fmt::Display) {
     use std::io::Write;
     _ = writeln!(std::io::stdout(), "{text}");
+}
+
+fn say_json(value: &impl serde::Serialize) {
+    say(serde_json::to_string(value).unwrap_or_default());
+}
+
+/// How many `ids` there are of some kind, and the first few.
+fn listing(kind: &str, ids: &[String]) -> String {
+    let shown: Vec<_> = ids.iter().take(20).map(|id| id.escape_debug().to_string()).collect();
+    format!("{} {kind}: {}{}", ids.len(), shown.join(", "), if ids.len() > shown.len() { ", ..." } else { "" })
 }

@@ -1,5 +1,7 @@
 //! `walcache run`
 
+use std::sync::Arc;
+
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Verdict;
@@ -7,7 +9,7 @@ use crate::engine::Daemon;
 use crate::error::{Error, Result};
 use crate::settings::Config;
 
-pub(super) async fn run(config: Config) -> Result<Verdict> {
+pub(super) async fn run(config: Arc<Config>) -> Result<Verdict> {
     let daemon = Daemon::new(config);
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signals, stop) = (signal(kind).map_err(Error::session)?, daemon.stop.clone());

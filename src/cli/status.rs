@@ -5,9 +5,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use comfy_table::{Table, presets};
 
-use super::{Verdict, say};
+use super::{Verdict, say, say_json};
 use crate::engine::requests::{self, Request};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::observe::{Board, Phase, Status};
 use crate::postgres::control::session_name;
 use crate::postgres::slot;
@@ -24,11 +24,11 @@ pub(super) struct Args {
 pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
     let status = fetch(config, &Reader::connect(&config.redis, &config.keys).await?).await?;
     if args.json {
-        say(serde_json::to_string(&status).map_err(Error::session)?);
+        say_json(&status);
     } else {
         print(&status);
     }
-    Ok(if status.is_healthy() { Verdict::Fine } else { Verdict::Problem })
+    Ok(Verdict::fine_if(status.is_healthy()))
 }
 
 /// The daemon's own word, or else what it last stored.

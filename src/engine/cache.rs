@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::collect::DATA_ERROR;
 use super::context::{RereadReport, SyncReport, Synced, Traced};
 use super::pending::Pending;
+use super::reread::MAX_UNREADABLE;
 use super::reread_queue::RereadQueue;
 use super::sync_queue::{Briefing, Cause, SyncQueue, Touches};
 use crate::error::{Error, Scope};
@@ -48,6 +49,8 @@ pub(super) struct Cache {
     pub rereads: RereadQueue,
     pub syncs: SyncQueue,
     pub dead_letters: BTreeMap<Vec<u8>, String>,
+    /// When dead letters were last read again.
+    retried: Instant,
     /// The last commit that had a change for it.
     pub changed_by: Lsn,
     /// It is listed for the next batch.
@@ -72,6 +75,7 @@ impl Cache {
             refresh_every: None,
             pending: Pending::default(),
             rereads: RereadQueue::resuming(Lsn(record.read_ahead)),
+            retried: Instant::now(),
             changed_by: Lsn::ZERO,
             dirty: false,
             space,
@@ -255,8 +259,19 @@ impl Cache {
             tracing::info!(%cache, rows, ?took, cause = cause.name(), "synced");
         }
         // The sync left these out, and may stand for a change that has healed them.
+        self.retry_unreadable(now);
+    }
+
+    pub fn should_retry_unreadable(&self) -> bool {
+        !self.dead_letters.is_empty() && self.plan.is_some() && self.follows() && self.retried.elapsed() > (self.rereads.took * 20).max(Duration::from_secs(2))
+    }
+
+    /// Reads again some rows whose re-read failed. The data at fault may be another row's, so their own next change
+    /// is not the only thing that can heal them.
+    pub fn retry_unreadable(&mut self, now: Point) {
+        self.retried = Instant::now();
         let unreadable = self.dead_letters.iter().filter(|(_, reason)| reason.starts_with(DATA_ERROR));
-        for id in unreadable.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+        for id in fastrand::choose_multiple(unreadable.map(|(id, _)| id.clone()), MAX_UNREADABLE / 2) {
             self.queue(None, &id, now);
         }
     }

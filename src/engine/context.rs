@@ -6,6 +6,7 @@ use std::time::Duration;
 use pgwire_replication::Lsn;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::barriers::{Barrier, Until};
 use super::survey::Survey;
 use super::sync_queue::Briefing;
 use super::wanted::Plans;
@@ -32,18 +33,21 @@ pub(super) struct Context {
     pub surveys: mpsc::Sender<Survey>,
     /// Asks for a look at the registry and the catalog now.
     pub replan: Notify,
+    /// The same, answered with a position past every commit so far once the pump has the plans.
+    pub looks: mpsc::Sender<oneshot::Sender<Lsn>>,
 }
 
 pub(super) enum Event {
     Plans(Plans),
-    /// Answer once Redis holds all that the pump has now, and a checkpoint at or past this position.
-    AwaitStored(Lsn, oneshot::Sender<()>),
+    Await(Barrier),
     Reread(Job, RereadReport),
     Sync(Job, SyncReport),
     /// The keys of these caches are gone, but for the rows with these ids.
     Purged(Result<Vec<(CacheId, Vec<Vec<u8>>)>>),
     /// Start a full sync of one cache, or of all.
-    ForceSync(Option<String>),
+    ForceSync(Option<String>, oneshot::Sender<Result<()>>),
+    /// End the session, and give up its slot.
+    ResetSlot(oneshot::Sender<()>),
 }
 
 /// Names one run, so that word from a run that was abandoned can be told apart.
@@ -99,6 +103,6 @@ impl Context {
     }
 
     pub async fn stored(&self, lsn: Lsn) -> Result<()> {
-        self.ask(|reply| Event::AwaitStored(lsn, reply)).await
+        self.ask(|reply| Event::Await(Barrier { lsn, until: Until::Stored, reply })).await?.map(drop)
     }
 }

@@ -34,6 +34,7 @@ impl Mirror {
             self.install_one(wanted, if needs_leaving_map { &Readiness::Waiting } else { &wanted.readiness });
         }
         self.refusals = Some(plans.refusals.clone());
+        self.barriers.refusals = plans.refusals.clone();
         self.routes.registry = plans.registry;
         self.deferred = Some(plans).filter(|_| !leaving.is_empty());
         self.reroute();

@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexMap;
-use pgwire_replication::Lsn;
-use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -19,7 +17,9 @@ use super::sync::Sync;
 use super::sync_queue::Cause;
 use super::wanted::Plans;
 use super::{removal, reread_queue, sync_queue};
-use crate::error::Result;
+use crate::error::{Error, Result, Scope};
+use crate::plan::unknown_cache;
+use super::barriers::{Answers, Barriers};
 use crate::observe::{Point, now_micros};
 use crate::postgres::control::Pulse;
 use crate::store::{Batch, CacheId, Milestone, Outcome, Refusals};
@@ -70,7 +70,7 @@ pub(super) struct Mirror {
     pub refusals: Option<Refusals>,
     /// For each link map, the caches and sources that rely on it.
     pub dependents: HashMap<usize, Vec<(usize, usize)>>,
-    awaiting: Vec<(Lsn, oneshot::Sender<()>)>,
+    pub barriers: Barriers,
     removal: Option<AbortOnDropHandle<()>>,
     jobs: u64,
 }
@@ -80,7 +80,7 @@ pub(super) struct Receipt {
     pub point: Point,
     /// For each change, since when its cache has work outstanding.
     pub since: Vec<Option<Point>>,
-    answers: Vec<oneshot::Sender<()>>,
+    answers: Answers,
 }
 
 impl Mirror {
@@ -88,14 +88,18 @@ impl Mirror {
         let mut caches =
             Caches { all: caches.map(|cache| (cache.space.id.clone(), cache)).collect(), dirty: Vec::new() };
         caches.edit_where(|_| true, |_| ());
-        let (routes, load, deferred, refusals, dependents, awaiting, removal, jobs) = Default::default();
-        Self { context, caches, routes, progress, load, deferred, refusals, dependents, awaiting, removal, jobs }
+        let (routes, load, deferred, refusals, dependents, barriers, removal, jobs) = Default::default();
+        Self { context, caches, routes, progress, load, deferred, refusals, dependents, barriers, removal, jobs }
     }
 
     pub fn on_event(&mut self, event: Event) -> Result<()> {
         match event {
             Event::Plans(plans) => self.install(plans),
-            Event::AwaitStored(lsn, reply) => self.awaiting.push((lsn, reply)),
+            Event::Await(barrier) => self.barriers.add(barrier),
+            Event::ResetSlot(reply) => {
+                _ = reply.send(());
+                return Err(Error::new(Scope::Slot, "a new slot was asked for"));
+            }
             Event::Reread(job, report) => {
                 if let Some(position) = self.running(&job, |cache| Some(cache.rereads.running.as_ref()?.number)) {
                     self.load.rereads += if let RereadReport::Rows(rows, _) = &report { rows.weight() } else { 0 };
@@ -133,13 +137,12 @@ impl Mirror {
                     (cache.tenure, cache.pending.milestone) = (Tenure::Purged, Some(Milestone::Dropped { keys }));
                 }
             }
-            Event::ForceSync(name) => {
+            Event::ForceSync(name, reply) => {
                 let named = |cache: &Cache| {
                     cache.space.id.name().is_some_and(|own| name.as_ref().is_none_or(|name| name == own))
                 };
-                if !self.caches.all.values().any(named) {
-                    tracing::warn!(?name, "a full sync was asked for, but no cache has that name");
-                }
+                let unknown = name.as_ref().filter(|_| !self.caches.all.values().any(named));
+                _ = reply.send(unknown.map_or(Ok(()), |name| Err(unknown_cache(name, self.caches.all.keys().filter_map(CacheId::name)))));
                 self.caches.edit_where(named, |cache| cache.syncs.request(Cause::Request, Some(Point::default())));
             }
         }
@@ -178,6 +181,8 @@ impl Mirror {
         };
         self.caches
             .edit_where(|cache| due(cache, cache.refresh_every), |cache| cache.syncs.request(Cause::Timer, None));
+        let now_point = self.progress.point();
+        self.caches.edit_where(Cache::should_retry_unreadable, |cache| cache.retry_unreadable(now_point));
         let audit = self.context.config.audit_interval;
         if self.caches.all.values().any(|cache| due(cache, audit)) {
             // Those that are nearly due join in, and share the walk through the key space.
@@ -188,8 +193,8 @@ impl Mirror {
 
     /// Whether there is anything to write, or anyone waiting for a write.
     pub fn has_news(&self) -> bool {
-        let reached = |(lsn, _): &(Lsn, _)| *lsn <= self.progress.checkpoint.lsn;
-        !self.caches.dirty.is_empty() || self.refusals.is_some() || self.awaiting.iter().any(reached)
+        let position = self.progress.checkpoint.lsn;
+        !self.caches.dirty.is_empty() || self.refusals.is_some() || self.barriers.any_passed(position, &self.caches)
     }
 
     /// Starts what the changed caches need. Gives the re-reads that are likely to be quick.
@@ -282,14 +287,14 @@ impl Mirror {
             since.push(cache.since());
         }
         self.load = Load::default();
-        let answers = self.awaiting.extract_if(.., |(lsn, _)| *lsn <= checkpoint.lsn).map(|(_, reply)| reply).collect();
+        let answers = self.barriers.take_passed(checkpoint.lsn, &self.caches);
         let batch = Batch { checkpoint, changes, refusals: self.refusals.take(), housekeeping };
         (batch, Receipt { point: self.progress.point(), since, answers })
     }
 
     pub fn on_stored(&mut self, batch: &Batch, receipt: Receipt, outcome: &Outcome) {
         self.context.board.on_stored(batch, outcome, receipt.point, &receipt.since);
-        receipt.answers.into_iter().for_each(|reply| _ = reply.send(()));
+        receipt.answers.send();
         for id in &outcome.damaged {
             if let Some((position, _, cache)) =
                 self.caches.all.get_full(id).filter(|found| found.2.tenure == Tenure::Registered)

@@ -4,12 +4,14 @@
 //! [`mirror`], which is the state of all caches and does no I/O. Everything slow runs in tasks of its own and reports
 //! to the pump through the [`context`].
 
+mod barriers;
 mod cache;
 mod collect;
 mod context;
 mod id_set;
 mod install;
 mod mirror;
+mod orders;
 mod pending;
 mod planning;
 mod progress;
@@ -26,6 +28,7 @@ mod supervisor;
 mod survey;
 mod sync;
 mod sync_queue;
+pub(crate) mod verify;
 mod wanted;
 mod workers;
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use tokio::sync::watch;
+use pgwire_replication::Lsn;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep};
 
 use super::context::{Context, Event};
@@ -27,7 +28,7 @@ const RETRY: Duration = Duration::from_secs(2);
 struct Entry {
     registration: Registration,
     inspected: Result<Inspected>,
-    tried: Instant,
+    retry_at: Instant,
 }
 
 pub(super) struct Planner {
@@ -48,11 +49,10 @@ pub(super) struct Planner {
 
 impl Planner {
     pub fn new(context: Arc<Context>, publication: Publication, state: &State) -> Self {
-        let holders = state.records.iter().filter_map(|(id, record)| Some((id.name()?.to_owned(), record.row.clone())));
         let (registry, entries, marks, members, sent) = Default::default();
         let (unpublished, annotate_after) = ((HashMap::new(), Instant::now()), Instant::now());
         Self {
-            holders: holders.collect(),
+            holders: state.holders(),
             context,
             registry,
             entries,
@@ -65,35 +65,51 @@ impl Planner {
         }
     }
 
-    pub async fn run(mut self, mut beats: watch::Receiver<Beat>) -> Result<()> {
+    pub async fn run(mut self, mut beats: watch::Receiver<Beat>, mut looks: mpsc::Receiver<oneshot::Sender<Lsn>>) -> Result<()> {
         let context = self.context.clone();
-        let mut looked_at = None;
+        let (mut looked_at, mut askers) = (None, Vec::new());
         loop {
-            let snapshot = tokio::select! {
-                changed = beats.changed() => Some(changed.map(|()| beats.borrow().pulse.snapshot.clone()).map_err(Error::session)?),
-                // The commit that caused it may not be visible yet. If this is too soon, the next beat finds it.
-                () = context.replan.notified() => {
-                    sleep(Duration::from_millis(5)).await;
-                    None
-                }
-            };
-            [&context.catalog, &context.rereads.pool, &context.syncs.pool].iter().for_each(|pool| pool.close_unused());
-            // While no transaction ends, neither registry nor catalog can change.
-            let is_waiting =
-                self.entries.values().any(|entry| entry.inspected.is_err()) || !self.unpublished.0.is_empty();
-            if snapshot.is_none() || snapshot != looked_at || is_waiting {
-                looked_at = match self.look().await {
-                    Ok(plans) => {
-                        if let Some(plans) = plans {
-                            context.tell(Event::Plans(plans)).await?;
-                        }
-                        snapshot
+            tokio::select! {
+                changed = beats.changed() => {
+                    changed.map_err(Error::session)?;
+                    // While no transaction ends, neither registry nor catalog can change.
+                    let snapshot = Some(beats.borrow().pulse.snapshot.clone());
+                    if snapshot != looked_at || self.is_unfinished() {
+                        looked_at = if self.look_and_tell().await? { snapshot } else { None };
                     }
-                    Err(error) if error.scope == Scope::Busy => None,
-                    Err(error) => return Err(error),
-                };
+                    [&context.catalog, &context.rereads.pool, &context.syncs.pool].iter().for_each(|pool| pool.close_unused());
+                    self.annotate().await;
+                }
+                () = context.replan.notified() => {
+                    // The commit that caused it may not be visible yet. If this is too soon, the next beat finds it.
+                    sleep(Duration::from_millis(5)).await;
+                    self.look_and_tell().await?;
+                }
+                1.. = looks.recv_many(&mut askers, usize::MAX) => {
+                    // They may just have removed the cause of an error.
+                    self.entries.values_mut().for_each(|entry| entry.retry_at = entry.retry_at.min(Instant::now()));
+                    let (looked, marker) = tokio::try_join!(self.look_and_tell(), context.control.marker())?;
+                    askers.drain(..).filter(|_| looked).for_each(|reply| _ = reply.send(marker));
+                }
             }
-            self.annotate().await;
+        }
+    }
+
+    fn is_unfinished(&self) -> bool {
+        self.entries.values().any(|entry| entry.inspected.is_err()) || !self.unpublished.0.is_empty()
+    }
+
+    /// Says whether it got a look.
+    async fn look_and_tell(&mut self) -> Result<bool> {
+        match self.look().await {
+            Ok(Some(plans)) => self.context.tell(Event::Plans(plans)).await.map(|()| true),
+            Ok(None) => Ok(true),
+            Err(error) if error.scope == Scope::Busy => {
+                // It may have stopped halfway.
+                self.marks.clear();
+                Ok(false)
+            }
+            Err(error) => Err(error),
         }
     }
 
@@ -107,8 +123,11 @@ impl Planner {
 
     async fn look_with(&mut self, worker: &Worker) -> Result<Option<Plans>> {
         let config = self.context.config.clone();
-        let mut marks = self.read_marks(worker).await?;
-        let publication = self.find_publication(worker).await?;
+        let (marks, publication, same_registry) = tokio::join!(self.read_marks(worker), self.find_publication(worker), self.registry.is_current(worker));
+        let (mut marks, publication) = (marks?, publication?);
+        if same_registry && marks == self.marks && publication == self.publication && !self.is_unfinished() {
+            return Ok(None);
+        }
         let registry_error = match registry::read(worker, &config).await {
             Ok(registry) => {
                 self.registry = registry;
@@ -152,36 +171,27 @@ impl Planner {
     }
 
     async fn read_marks(&self, worker: &Worker) -> Result<Marks> {
-        let objects: Vec<_> = self.inspected().flat_map(|inspected| inspected.marks.keys()).copied().collect();
+        let objects = self.inspected().flat_map(|inspected| inspected.marks.keys()).chain([&self.registry.oid]);
+        let objects: Vec<_> = objects.copied().collect();
         marks::read(worker, &objects).await
     }
 
     async fn find_publication(&self, worker: &Worker) -> Result<Publication> {
-        let found = publication::find(worker, &self.context.config.publication).await?;
+        let found = publication::find_again(worker, &self.context.config.publication).await?;
         found
             .filter(|found| found.oid == self.publication.oid)
             .ok_or_else(|| Error::new(Scope::Gap, "the publication was dropped"))
     }
 
-    /// Decides which row gets each name. In a clash the cache that is already running wins.
     fn assign_names(&mut self) -> Refusals {
-        let mut rows: Vec<_> = self.registry.registrations.iter().enumerate().collect();
-        rows.sort_by_key(|(position, row)| *position > 0 && self.holders.get(&row.name) != Some(&row.row));
-        let mut refusals = Refusals { names: Vec::new(), not_in_directus: self.registry.not_in_directus.clone() };
-        let (mut names, mut known) = (Names::default(), std::mem::take(&mut self.entries));
-        for (_, registration) in rows {
-            match names.claim(&registration.name) {
-                Err(error) => refusals.names.push((registration.row.clone(), registration.name.clone(), error)),
-                Ok(()) => {
-                    let entry = known.remove(&registration.name).filter(|entry| entry.registration == *registration);
-                    let new = || Entry {
-                        registration: registration.clone(),
-                        inspected: Err(Error::busy("new")),
-                        tried: Instant::now(),
-                    };
-                    self.entries.insert(registration.name.clone(), entry.unwrap_or_else(new));
-                }
-            }
+        let (holders, refused) = Names::assign(&self.registry.registrations, &self.holders);
+        let names = refused.into_iter().map(|(row, error)| (row.row.clone(), row.name.clone(), error)).collect();
+        let refusals = Refusals { names, not_in_directus: self.registry.not_in_directus.clone() };
+        let mut known = std::mem::take(&mut self.entries);
+        for registration in holders {
+            let entry = known.remove(&registration.name).filter(|entry| entry.registration == *registration);
+            let new = || Entry { registration: registration.clone(), inspected: Err(Error::busy("new")), retry_at: Instant::now() };
+            self.entries.insert(registration.name.clone(), entry.unwrap_or_else(new));
         }
         self.holders =
             self.entries.iter().map(|(name, entry)| (name.clone(), entry.registration.row.clone())).collect();
@@ -200,7 +210,7 @@ impl Planner {
         };
         let is_due = |entry: &&mut Entry| match &entry.inspected {
             Ok(inspected) => all || moved(inspected, &|_| true),
-            Err(error) => error.scope == Scope::Busy || entry.tried.elapsed() > RETRY,
+            Err(error) => error.scope == Scope::Busy || entry.retry_at <= Instant::now(),
         };
         let due: Vec<_> = self.entries.values_mut().filter(is_due).collect();
         let attempts: Vec<_> =
@@ -216,7 +226,7 @@ impl Planner {
                 (old, outcome) => {
                     let kind = |inspected: &Result<Inspected>| inspected.as_ref().err().map(|error| error.scope);
                     changed |= old.is_ok() || kind(old) != kind(&outcome);
-                    (entry.inspected, entry.tried) = (outcome, Instant::now());
+                    (entry.inspected, entry.retry_at) = (outcome, Instant::now() + RETRY);
                 }
             }
         }

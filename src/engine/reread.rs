@@ -17,6 +17,9 @@ use crate::store::{Row, Rows};
 /// How many ids or link values go into one query.
 const IDS_PER_QUERY: usize = 2000;
 
+/// When more rows of one re-read fail, the query is likely at fault, and a full sync finds out.
+pub(super) const MAX_UNREADABLE: usize = 200;
+
 pub(super) struct Reread {
     pub context: Arc<Context>,
     pub job: Job,
@@ -78,21 +81,26 @@ impl Reread {
         let mut ids = Vec::from_iter(ids);
         ids.sort_unstable_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
         let mut stack: Vec<_> = ids.chunks(IDS_PER_QUERY).rev().collect();
+        let (mut unreadable, mut failed) = (Rows::default(), 0);
         while let Some(ids) = stack.pop() {
             match self.read(worker, query, ids).await {
                 // One row's data is at fault: halve until it is alone.
                 Err(error) if error.scope == Scope::Row => {
                     worker.end().await?;
-                    if let [id] = ids {
-                        let mut rows = Rows::default();
-                        rows.put(Row::dead(id, format!("{DATA_ERROR}{error}").as_bytes()));
-                        self.report(RereadReport::Rows(rows, self.context.control.pulse().await?.flushed)).await?;
-                    } else {
-                        stack.extend(ids.chunks(ids.len().div_ceil(2)));
+                    match ids {
+                        [_] if failed == MAX_UNREADABLE => return Ok(Traced::TooMany),
+                        [id] => {
+                            failed += 1;
+                            unreadable.put(Row::dead(id, format!("{DATA_ERROR}{error}").as_bytes()));
+                        }
+                        _ => stack.extend(ids.chunks(ids.len().div_ceil(2))),
                     }
                 }
                 outcome => outcome?,
             }
+        }
+        if failed > 0 {
+            self.report(RereadReport::Rows(unreadable, self.context.control.pulse().await?.flushed)).await?;
         }
         Ok(Traced::All)
     }

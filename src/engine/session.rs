@@ -75,7 +75,7 @@ async fn open(daemon: &Daemon, after: Option<&Error>, tasks: &mut JoinSet<Result
     tasks.spawn(pulse::run(config.clone(), control.clone(), daemon.board.clone(), beat_sender));
 
     let ((events, event_receiver), (bulk, bulk_receiver)) = (mpsc::channel(4), mpsc::channel(1));
-    let (surveys, survey_receiver) = mpsc::channel(4096);
+    let ((surveys, survey_receiver), (looks, look_receiver)) = (mpsc::channel(4096), mpsc::channel(4096));
     let context = Arc::new(Context {
         config: config.clone(),
         board: daemon.board.clone(),
@@ -84,6 +84,7 @@ async fn open(daemon: &Daemon, after: Option<&Error>, tasks: &mut JoinSet<Result
         rereads: Workers::new(config.clone()),
         syncs: Workers::new(config.clone()),
         replan: Notify::new(),
+        looks,
         control,
         events,
         bulk,
@@ -94,7 +95,7 @@ async fn open(daemon: &Daemon, after: Option<&Error>, tasks: &mut JoinSet<Result
         connected = connecting => connected?,
         Some(ended) = tasks.join_next() => return Err(ended.map_err(Error::session)?.err().unwrap_or_else(|| Error::busy("stopped"))),
     };
-    tasks.spawn(planner.run(beats.clone()));
+    tasks.spawn(planner.run(beats.clone(), look_receiver));
     tasks.spawn(survey::serve(context, survey_receiver));
     let (events, bulk) = (event_receiver, bulk_receiver);
     Ok(Pump { mirror, stream, events, bulk, beats, writer: Some(Box::new(writer)), stored: Point::default() })

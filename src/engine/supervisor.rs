@@ -27,10 +27,10 @@ pub(crate) struct Daemon {
 }
 
 impl Daemon {
-    pub fn new(config: Config) -> Arc<Self> {
+    pub fn new(config: Arc<Config>) -> Arc<Self> {
         Arc::new(Self {
             board: Arc::new(Board::new(&config)),
-            config: Arc::new(config),
+            config,
             stop: CancellationToken::new(),
             process: requests::process_name(),
             session: Mutex::default(),

@@ -6,7 +6,7 @@ mod status;
 use pgwire_replication::Lsn;
 
 pub(crate) use self::board::{Board, Phase};
-pub(crate) use self::status::Status;
+pub(crate) use self::status::{CacheState, Status};
 
 /// Every commit that ends at or before `lsn`, and every one made up to `as_of`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

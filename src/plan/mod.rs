@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 use self::catalog::{Oid, Table};
 pub use self::filter::Filter;
 pub use self::planner::{default_query, plan};
-pub use self::registration::{Names, REGISTRY_CACHE, Registration};
+pub use self::registration::{Names, REGISTRY_CACHE, Registration, did_you_mean, unknown_cache};
 pub use self::shape::{MAX_ROW_BYTES, Shape, TooLarge};
 pub use self::statements::{KeyedQuery, Statements};
 pub use self::trace::MAX_IDS;

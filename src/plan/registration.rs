@@ -1,9 +1,11 @@
 //! A registry row, read as editors fill it in, and the rules on cache names.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Bound;
 
 use serde_json::{Map, Value};
+
+use crate::error::Error;
 
 /// The namespace in which the registry's own rows are cached.
 pub const REGISTRY_CACHE: &str = "kv_cache_table";
@@ -67,6 +69,18 @@ impl Registration {
     }
 }
 
+/// The name among `known` that a mistyped one most likely means, as a question.
+pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &typed.trim().to_lowercase());
+    let best = known.into_iter().map(|name| (likeness(name), name)).max_by(|one, other| one.0.total_cmp(&other.0));
+    best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| format!("did you mean {name:?}?"))
+}
+
+pub fn unknown_cache<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    let fix = did_you_mean(typed, known).unwrap_or_else(|| "`walcache status` lists them".into());
+    Error::cache(format_args!("no cache is named {:?}", typed.trim())).fix(fix)
+}
+
 /// The cache names in use. No two may share a key, so none is a dotted prefix of another.
 #[derive(Default)]
 pub struct Names(BTreeSet<String>);
@@ -79,6 +93,21 @@ impl Names {
         let shorter = ends.filter_map(|end| self.0.get(&name[..end]));
         let longer = self.0.range::<str, _>((Bound::Included(stem.as_str()), Bound::Unbounded)).take(1);
         shorter.chain(longer.filter(|other| other.starts_with(&stem))).next().map(String::as_str)
+    }
+
+    /// Splits `rows`, of which the first is the registry's own, into those that get their name and those that do not.
+    /// `holders` has the row that held each name before: in a clash the cache that is already running wins.
+    pub fn assign<'a>(rows: &'a [Registration], holders: &HashMap<String, String>) -> (Vec<&'a Registration>, Vec<(&'a Registration, String)>) {
+        let mut rows: Vec<_> = rows.iter().enumerate().collect();
+        rows.sort_by_key(|(position, row)| *position > 0 && holders.get(&row.name) != Some(&row.row));
+        let (mut names, mut accepted, mut refused) = (Self::default(), Vec::new(), Vec::new());
+        for (_, row) in rows {
+            match names.claim(&row.name) {
+                Ok(()) => accepted.push(row),
+                Err(error) => refused.push((row, error)),
+            }
+        }
+        (accepted, refused)
     }
 
     /// Takes `name`, or says why it cannot be had.

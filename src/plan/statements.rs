@@ -95,13 +95,21 @@ impl Statements {
 
     /// The whole result but for the `skipped` ids.
     pub fn all(&self, skipped: &[Vec<u8>]) -> String {
-        if skipped.is_empty() {
-            return self.select.clone();
+        match skipped {
+            [] => self.select.clone(),
+            _ => format!("{} WHERE ({}) IS NOT TRUE", self.select, self.has_one_of(skipped)),
         }
-        let arrays = self.keyed(String::new()).arguments(skipped.iter().map(Vec::as_slice));
-        // As text, since an id may date from a time when the key had another type.
+    }
+
+    pub fn only(&self, ids: &[Vec<u8>]) -> String {
+        format!("{} WHERE {}", self.select, self.has_one_of(ids))
+    }
+
+    /// Compares as text, since these ids need not be values of the key's type.
+    fn has_one_of(&self, ids: &[Vec<u8>]) -> String {
+        let arrays = self.keyed(String::new()).arguments(ids.iter().filter(|id| !id.contains(&0)).map(Vec::as_slice));
         let key: Vec<_> = self.key.iter().map(|(column, _)| (format!("concat({column})"), "text".into())).collect();
-        format!("{} WHERE ({}) IS NOT TRUE", self.select, among(&key, &arrays))
+        among(&key, &arrays)
     }
 
     /// The rows with some ids, in one pass.

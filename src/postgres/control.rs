@@ -97,9 +97,14 @@ impl Control {
         Ok(promptly(self.connection.query_typed_one(sql, &[(&self.slot, Type::TEXT)])).await?.try_get(0)?)
     }
 
+    /// Gives the lock up at once, which closing the session does only soon.
+    pub async fn resign(self) -> Result<()> {
+        promptly(self.connection.batch_execute("SELECT pg_advisory_unlock_all()")).await
+    }
+
     /// Ends what an earlier leader left connected, which may hold the slot or locks.
     pub async fn end_earlier_sessions(&self) -> Result<()> {
-        let sql = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+        let sql = "SELECT pg_terminate_backend(pid, 1000) FROM pg_stat_activity
                    WHERE application_name = ANY($1) AND usename = current_user AND datname = current_database()";
         let names = ["stream", "query"].map(|role| session_name(&self.slot, role)).to_vec();
         promptly(self.connection.query_typed(sql, &[(&names, Type::TEXT_ARRAY)])).await.map(drop)

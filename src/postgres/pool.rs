@@ -36,7 +36,7 @@ pub(crate) struct Worker {
     pub version: i32,
     /// The users' queries that are prepared in this session.
     pub(super) prepared: HashSet<u64>,
-    statements: Mutex<HashMap<&'static str, Statement>>,
+    statements: Mutex<HashMap<String, Statement>>,
 }
 
 /// A worker on loan. Dropping it cancels its query; [`Lease::finish`] gives it back.
@@ -96,13 +96,12 @@ impl Pool {
 
 impl Worker {
     /// Runs one of walcache's own queries, which is prepared once in each session.
-    pub async fn ask(&self, sql: &'static str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+    pub async fn ask(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
         let known = self.statements.lock().get(sql).cloned();
         let statement = match known {
             Some(statement) => statement,
-            None => promptly(self.prepare(sql)).await?,
+            None => promptly(self.prepare(sql)).await.inspect(|new| _ = self.statements.lock().insert(sql.to_owned(), new.clone()))?,
         };
-        self.statements.lock().insert(sql, statement.clone());
         promptly(self.query(&statement, parameters)).await
     }
 }

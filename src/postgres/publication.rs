@@ -8,6 +8,7 @@ use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 use super::control::role;
+use super::pool::Worker;
 use super::{from_json, promptly};
 use crate::error::{Error, Result, Scope};
 use crate::plan::catalog::Oid;
@@ -64,14 +65,20 @@ const MEMBERS: &str = "
 
 pub(crate) type Members = HashMap<Oid, Member>;
 
-pub(crate) async fn find(client: &Client, name: &str) -> Result<Option<Publication>> {
-    let sql = "SELECT json_build_object('oid', p.oid::int8, 'name', quote_ident(pubname), 'via_root', pubviaroot,
+const FIND: &str = "SELECT json_build_object('oid', p.oid::int8, 'name', quote_ident(pubname), 'via_root', pubviaroot,
                    'ours', obj_description(p.oid, 'pg_publication') IS NOT DISTINCT FROM $2,
                    'all_operations', pubinsert AND pubupdate AND pubdelete AND pubtruncate, 'version', p.xmin::text,
                    'listing', (SELECT concat(count(*), ':', sum(objid::int8)) FROM pg_depend
                                WHERE refclassid = 'pg_publication'::regclass AND refobjid = p.oid))::text
-               FROM pg_publication p WHERE pubname = $1::name";
-    let row = promptly(client.query_typed_opt(sql, &[(&name, Type::TEXT), (&OURS, Type::TEXT)])).await?;
+               FROM pg_publication p WHERE pubname = $1::text::name";
+
+/// Like [`find`], for one who asks often.
+pub(crate) async fn find_again(worker: &Worker, name: &str) -> Result<Option<Publication>> {
+    worker.ask(FIND, &[&name, &OURS]).await?.first().map(|row| from_json(row.try_get(0)?)).transpose()
+}
+
+pub(crate) async fn find(client: &Client, name: &str) -> Result<Option<Publication>> {
+    let row = promptly(client.query_typed_opt(FIND, &[(&name, Type::TEXT), (&OURS, Type::TEXT)])).await?;
     row.map(|row| from_json(row.try_get(0)?)).transpose()
 }
 
@@ -176,5 +183,9 @@ impl Publication {
             }
         }
         Ok(failures)
+    }
+
+    pub async fn remove(&self, client: &Client) -> Result<()> {
+        promptly(client.batch_execute(&format!("DROP PUBLICATION {}", self.name))).await
     }
 }

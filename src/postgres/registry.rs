@@ -16,6 +16,10 @@ use crate::settings::Config;
 
 const REQUIRED_COLUMNS: [&str; 6] = ["id", "table_name", "cache_name", "query_source", "status", "date_deleted"];
 
+const DIRECTUS: &str = "
+    SELECT oid::regclass::text FROM pg_class WHERE relname = 'directus_collections' AND relkind IN ('r', 'p')
+    ORDER BY pg_table_is_visible(oid) DESC, oid LIMIT 1";
+
 /// A row's `sync_state` and `sync_error`.
 pub(crate) type Note = (Option<String>, Option<String>);
 
@@ -34,6 +38,20 @@ pub(crate) struct Registry {
     pub revision: u64,
     /// What stands in `sync_state` and `sync_error` of each row that counts, if the registry has those columns.
     pub notes: HashMap<String, Note>,
+    /// A cheap query whose answer changes with all of the above, and its answer from just before they were read.
+    digest: Option<(String, String)>,
+}
+
+async fn digest(worker: &Worker, sql: &str) -> Option<String> {
+    worker.ask(sql, &[]).await.ok()?.first()?.try_get(0).ok()
+}
+
+impl Registry {
+    /// Whether its rows are unchanged. Changes to the table itself show in its mark.
+    pub async fn is_current(&self, worker: &Worker) -> bool {
+        let Some((sql, before)) = &self.digest else { return false };
+        digest(worker, sql).await.as_ref() == Some(before)
+    }
 }
 
 pub(crate) async fn create_if_missing(worker: &Worker, config: &Config) -> Result<()> {
@@ -59,11 +77,8 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
         return Err(Error::cache(format_args!("the registry {} does not exist", config.registry))
             .fix("start `walcache run`, which creates it, or create it with sql/registry.sql"));
     };
-    let directus =
-        "SELECT oid::regclass::text FROM pg_class WHERE relname = 'directus_collections' AND relkind IN ('r', 'p')
-                    ORDER BY pg_table_is_visible(oid) DESC, oid LIMIT 1";
     let trimmed = |column| format!(r"btrim(r.{column}::text, E' \t\r\n')");
-    let known = match worker.ask(directus, &[]).await?.first() {
+    let known = match worker.ask(DIRECTUS, &[]).await?.first() {
         Some(row) => format!(
             "coalesce(regexp_replace(lower({}), '^public[.]', '') IN (SELECT lower(collection) FROM {}), false)",
             trimmed("table_name"),
@@ -75,6 +90,8 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
     let sql = format!(
         "SELECT to_json(r.*)::text, {known} {published} AND num_nulls(r.table_name, r.cache_name, r.query_source) >= 0 ORDER BY r.id"
     );
+    let digest_sql = format!("SELECT concat(({DIRECTUS}), sum(hashtextextended(concat(r.*, {known}), 0))) {published}");
+    let digest = digest(worker, &digest_sql).await.map(|answer| (digest_sql, answer));
     let rows = promptly(worker.query_typed(&sql, &[])).await.map_err(|error| {
         let error = error.context(format_args!("cannot read the registry {sql_name}"));
         match error.code.as_deref() {
@@ -93,7 +110,7 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
     let can_be_published = inspect::describe_table(worker, oid)
         .await?
         .is_some_and(|table| table.kind == Kind::Table && table.unobservable().is_none());
-    let mut registry = Registry { oid, sql_name, can_be_published, registrations: vec![own], ..Registry::default() };
+    let mut registry = Registry { oid, sql_name, can_be_published, digest, registrations: vec![own], ..Registry::default() };
     for row in &rows {
         let text: &str = row.try_get(0)?;
         // Column by column, so that a value nested too deeply to read harms nothing else.

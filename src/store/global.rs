@@ -11,7 +11,6 @@ use super::batch::{Change, Milestone};
 use super::damage::Damage;
 use super::document::{Document, Update};
 use super::keys::Space;
-use super::link::or_empty;
 use super::reader::Reader;
 use super::rows::{Op, Row};
 use super::state::State;
@@ -88,9 +87,7 @@ impl Global {
     }
 
     pub async fn read_foreign(&mut self) -> Result<()> {
-        let mut get = redis::pipe();
-        let reply = self.reader.link.send(get.cmd("GET").arg(&self.key), MAX_JSON_BYTES / 20).await?.pop();
-        let value: Option<Vec<u8>> = or_empty(super::link::parse(reply.unwrap_or_default()))?;
+        let value = self.reader.global().await?;
         let entries = value.as_deref().and_then(crate::json::members).unwrap_or_default().into_iter();
         let is_ours =
             |name: &String| self.members.get(name).is_some_and(|member| member.filled) || self.retired.contains(name);

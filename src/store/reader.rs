@@ -214,6 +214,20 @@ impl Reader {
         channels.iter().any(|channel| !channel.starts_with(&self.keys.mailbox("")))
     }
 
+    /// The value of `global:config`.
+    pub async fn global(&self) -> Result<Option<Vec<u8>>> {
+        let reply = self.each(self.keys.global.iter().map(|key| cmd("GET").arg(key).take()), 4 << 20).await?.pop();
+        or_empty(parse(reply.unwrap_or_default()))
+    }
+
+    /// The daemon that leads, if it is running and connected.
+    pub async fn leader(&self) -> Result<Option<String>> {
+        match or_empty(self.link.ask::<Option<String>>(cmd("HGET").arg(self.keys.state()).arg("owner")).await)? {
+            Some(owner) if self.is_listening(&owner).await? => Ok(Some(owner)),
+            _ => Ok(None),
+        }
+    }
+
     /// Whether the process is running and connected to this server.
     pub async fn is_listening(&self, process: &str) -> Result<bool> {
         let (_, listeners): (String, u64) =

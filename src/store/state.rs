@@ -129,6 +129,11 @@ pub(super) fn to_json(value: &impl Serialize) -> String {
 }
 
 impl State {
+    /// The registry row that holds each name.
+    pub fn holders(&self) -> HashMap<String, String> {
+        self.records.iter().filter_map(|(id, record)| Some((id.name()?.to_owned(), record.row.clone()))).collect()
+    }
+
     /// What cannot be read counts as missing, which leads to a full sync.
     pub(super) fn parse(fields: &HashMap<String, String>) -> Result<Self> {
         fn json<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {

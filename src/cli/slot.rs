@@ -1,0 +1,72 @@
+//! `walcache slot reset` and `walcache slot drop`
+
+use std::sync::Arc;
+
+use super::resync::order_sync;
+use super::{Verdict, progress, say};
+use crate::engine::Daemon;
+use crate::engine::requests::Request;
+use crate::error::{Error, Result};
+use crate::postgres::control::Control;
+use crate::postgres::{publication, slot};
+use crate::settings::Config;
+use crate::store::Reader;
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Recreate the slot and sync every cache, with the daemon running or not
+    Reset,
+    /// Remove the slot, and the publication if walcache created it; refused while a daemon runs
+    Drop,
+}
+
+pub(super) async fn run(config: &Arc<Config>, command: &Command) -> Result<Verdict> {
+    match command {
+        Command::Reset => reset(config).await,
+        Command::Drop => remove(config).await,
+    }
+}
+
+/// Drops the slot, under the leader's lock so that no daemon is using it.
+async fn drop_unused(config: &Config) -> Result<(Control, bool)> {
+    let control = Control::connect(config).await?;
+    if !control.try_to_lead().await? {
+        return Err(Error::session(format_args!("a walcache is running on the slot {}", config.slot)).fix("stop it, and any standby"));
+    }
+    control.end_earlier_sessions().await?;
+    let existed = slot::find(control.client(), &config.slot).await?.is_some();
+    slot::remove(control.client(), &config.slot).await?;
+    Ok((control, existed))
+}
+
+async fn reset(config: &Arc<Config>) -> Result<Verdict> {
+    let reader = Reader::connect(&config.redis, &config.keys).await?;
+    if !order_sync(config, &reader, Request::ResetSlot).await? {
+        drop_unused(config).await?.0.resign().await?;
+        // This process is the daemon for as long as the sync takes.
+        let daemon = Daemon::new(config.clone());
+        let sync = async {
+            let synced = progress::of_syncs(async || Some(daemon.board.status()), daemon.wait(None, None)).await;
+            daemon.stop.cancel();
+            Ok(synced)
+        };
+        tokio::try_join!(daemon.run(), sync)?.1?;
+    }
+    say(format_args!("Recreated the slot {} and synced every cache.", config.slot));
+    Ok(Verdict::Fine)
+}
+
+async fn remove(config: &Config) -> Result<Verdict> {
+    let (control, existed) = drop_unused(config).await?;
+    say(format_args!("{} {}.", if existed { "Dropped the slot" } else { "There is no slot" }, config.slot));
+    match publication::find(control.client(), &config.publication).await? {
+        Some(publication) if publication.ours => {
+            publication.remove(control.client()).await?;
+            say(format_args!("Dropped the publication {}.", config.publication));
+        }
+        Some(_) => say(format_args!("Kept the publication {}, which walcache did not create.", config.publication)),
+        None => {}
+    }
+    say("The keys in Redis stay, and are no longer kept fresh.");
+    Ok(Verdict::Fine)
+}

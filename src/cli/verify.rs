@@ -1,0 +1,88 @@
+//! `walcache verify`
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::database::Database;
+use super::{Verdict, progress, say, say_json};
+use crate::engine::verify::{Differences, Verifier};
+use crate::error::{Result, Scope};
+use crate::plan::Registration;
+use crate::settings::Config;
+use crate::store::{CacheId, Reader};
+
+#[derive(clap::Args)]
+pub(super) struct Args {
+    /// The cache's name [default: all]
+    cache: Option<String>,
+    /// Print JSON, with every id
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    ok: bool,
+    caches: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    #[serde(flatten)]
+    differences: Differences,
+    /// Why it could not be compared.
+    error: Option<String>,
+}
+
+pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
+    let (database, reader) = (Database::open(config).await?, Reader::connect(&config.redis, &config.keys).await?);
+    let mut report = Report { ok: true, caches: Vec::new() };
+    for registration in database.caches(&reader, args.cache.as_deref()).await? {
+        let finding = match verify(config, &database, &reader, registration).await {
+            Ok(differences) => Finding { differences, error: None },
+            Err(error) if error.scope == Scope::Session => return Err(error),
+            Err(error) => {
+                Finding { differences: Differences { name: registration.name.clone(), ..Differences::default() }, error: Some(error.to_string()) }
+            }
+        };
+        report.ok &= finding.problems().is_empty();
+        if !args.json {
+            finding.print();
+        }
+        report.caches.push(finding);
+    }
+    if args.json {
+        say_json(&report);
+    }
+    Ok(Verdict::fine_if(report.ok))
+}
+
+async fn verify(config: &Config, database: &Database, reader: &Reader, registration: &Registration) -> Result<Differences> {
+    let plan = database.plan(registration).await?;
+    let space = config.keys.space(CacheId::Named(registration.name.as_str().into()));
+    let bar = progress::rows(&registration.name, reader.counts(std::slice::from_ref(&space)).await?.into_iter().sum());
+    let in_global = registration.in_global && config.keys.global.is_some() && !reader.state().await?.left_out.contains(&registration.name);
+    let worker = database.pool.lease().await?;
+    let progress = &|rows| bar.set_position(rows);
+    let differences = Verifier { config, reader, worker: &worker, space, plan: &plan, in_global, progress }.run().await;
+    worker.finish(differences).await
+}
+
+impl Finding {
+    fn problems(&self) -> Vec<String> {
+        let Differences { missing, stale, orphan, truncated, .. } = &self.differences;
+        let lists = [("missing", missing), ("stale", stale), ("orphan", orphan)];
+        let listed = lists.into_iter().filter(|(_, ids)| !ids.is_empty()).map(|(kind, ids)| super::listing(kind, ids));
+        let more = truncated.then(|| "stopped collecting differences; there may be more".to_owned());
+        listed.chain(more).chain(self.error.iter().map(|error| format!("cannot be compared: {error}"))).collect()
+    }
+
+    fn print(&self) {
+        let (name, rows) = (self.differences.name.escape_debug(), self.differences.rows);
+        match &self.problems()[..] {
+            [] => say(format_args!("{name}: {rows} rows, equal to Postgres")),
+            problems => say(format_args!("{name}: differs from Postgres\n  {}", problems.join("\n  "))),
+        }
+    }
+}

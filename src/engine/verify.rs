@@ -1,0 +1,200 @@
+//! Compares a cache with Postgres, and writes nothing.
+//!
+//! The two cannot be read at one instant, so a row that is changing may look wrong. The first pass therefore only
+//! collects suspects. They are looked at again several times, each after the daemon has caught up, and one counts only
+//! if neither side of it ever moves.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::collect::Collector;
+use super::requests::{self, Request};
+use crate::error::Result;
+use crate::pgoutput::Decoder;
+use crate::plan::{Plan, fingerprint};
+use crate::postgres::pool::Worker;
+use crate::postgres::read;
+use crate::settings::Config;
+use crate::store::{Reader, Rows, Space};
+
+/// It stops collecting suspects here.
+const MAX_SUSPECTS: usize = 100_000;
+
+#[derive(Default, Serialize)]
+pub(crate) struct Differences {
+    pub name: String,
+    /// How many rows the query returns.
+    pub rows: u64,
+    /// In Postgres, and not in every place in Redis that should have it.
+    pub missing: Vec<String>,
+    pub stale: Vec<String>,
+    pub orphan: Vec<String>,
+    /// There may be more than are listed.
+    pub truncated: bool,
+}
+
+/// What Redis has of one id. Values are hashes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Held {
+    row: Option<u64>,
+    indexed: bool,
+    /// `None` if the cache is not in `global:config`.
+    global: Option<Option<u64>>,
+}
+
+impl Held {
+    fn is(self, expected: Option<u64>) -> bool {
+        self.row == expected && self.indexed == expected.is_some() && self.global.is_none_or(|entry| entry == expected)
+    }
+}
+
+/// For each id, what Postgres and Redis had.
+type Suspects = HashMap<Vec<u8>, (Option<u64>, Held)>;
+type GlobalEntry = Option<HashMap<Vec<u8>, u64>>;
+
+pub(crate) struct Verifier<'a> {
+    pub config: &'a Config,
+    pub reader: &'a Reader,
+    pub worker: &'a Worker,
+    pub space: std::sync::Arc<Space>,
+    pub plan: &'a Plan,
+    pub in_global: bool,
+    /// Hears how many rows are done.
+    pub progress: &'a (dyn Fn(u64) + Sync),
+}
+
+impl Verifier<'_> {
+    pub async fn run(&self) -> Result<Differences> {
+        let mut found = Differences { name: self.name().to_owned(), ..Differences::default() };
+        self.catch_up().await;
+        let mut suspects = self.first_pass(&mut found).await?;
+        let started = Instant::now();
+        for round in 0..10 {
+            if suspects.is_empty() || round >= 3 && started.elapsed() > Duration::from_secs(2) {
+                break;
+            }
+            self.look_again(&mut suspects).await?;
+        }
+        // A dead letter is absent by design.
+        let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
+        let mut suspects: Vec<_> = suspects.into_iter().filter(|(id, (_, held))| !(held.is(None) && dead_letters.contains_key(id))).collect();
+        suspects.sort_by(|(one, _), (other, _)| (one.len(), one).cmp(&(other.len(), other)));
+        for (id, (expected, held)) in suspects {
+            let list = match expected {
+                None => &mut found.orphan,
+                Some(_) if held.row.is_none() || !held.indexed || held.global == Some(None) => &mut found.missing,
+                Some(_) => &mut found.stale,
+            };
+            list.push(String::from_utf8_lossy(&id).into_owned());
+        }
+        Ok(found)
+    }
+
+    fn name(&self) -> &str {
+        self.space.id.name().unwrap_or_default()
+    }
+
+    /// Without a daemon, or with one that is stuck, nothing is in flight: what differs then is a difference.
+    async fn catch_up(&self) {
+        let wait = Request::Wait { lsn: None, cache: Some(self.name().to_owned()) };
+        _ = requests::ask::<String>(self.config, self.reader, wait, Duration::from_secs(30)).await;
+    }
+
+    async fn global_entry(&self) -> Result<GlobalEntry> {
+        if !self.in_global {
+            return Ok(None);
+        }
+        let document = self.reader.global().await?.unwrap_or_default();
+        let entries = crate::json::members(&document).unwrap_or_default();
+        let rows = entries.iter().rfind(|(name, _)| name == self.name()).and_then(|(_, rows)| crate::json::members(rows));
+        Ok(Some(rows.into_iter().flatten().map(|(id, json)| (id.into_bytes(), fingerprint(json))).collect()))
+    }
+
+    async fn held<I: AsRef<[u8]>>(&self, ids: &[I], global: &GlobalEntry) -> Result<Vec<Held>> {
+        let (rows, indexed) = tokio::try_join!(self.reader.rows(&self.space, ids), self.reader.indexed(&self.space, ids))?;
+        let held = ids.iter().zip(rows).zip(indexed).map(|((id, row), indexed)| Held {
+            row: row.as_deref().map(fingerprint),
+            global: global.as_ref().map(|entry| entry.get(id.as_ref()).copied()),
+            indexed,
+        });
+        Ok(held.collect())
+    }
+
+    async fn suspect(&self, rows: &Rows, global: &GlobalEntry, suspects: &mut Suspects) -> Result<()> {
+        let rows: Vec<_> = rows.iter().filter(|row| row.id != b"index").collect();
+        let ids: Vec<_> = rows.iter().map(|row| row.id).collect();
+        for (row, held) in rows.iter().zip(self.held(&ids, global).await?) {
+            let expected = row.exists().then(|| fingerprint(row.json));
+            if !held.is(expected) && suspects.len() < MAX_SUSPECTS {
+                suspects.insert(row.id.to_vec(), (expected, held));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `select`'s rows to `on_rows`, and returns the collector that has seen them all.
+    async fn read(&self, select: &str, mut on_rows: impl AsyncFnMut(&Rows, u64) -> Result<()>) -> Result<Collector<'_>> {
+        let (mut collector, mut decoder) = (Collector::new(&self.plan.shape, Vec::new()), Decoder::default());
+        self.worker.begin(self.plan, &[]).await?;
+        let mut lines = pin!(self.worker.copy(select, self.config.query_timeout).await?);
+        while let Some(line) = read::next(&mut lines, self.config.query_timeout).await? {
+            let row = decoder.copy_row(&line);
+            collector.add(|column| row.get(column));
+            if let Some(rows) = collector.full_chunk() {
+                on_rows(&rows, collector.count).await?;
+            }
+        }
+        self.worker.end().await?;
+        on_rows(&std::mem::take(&mut collector.rows), collector.count).await?;
+        Ok(collector)
+    }
+
+    async fn first_pass(&self, found: &mut Differences) -> Result<Suspects> {
+        let (mut suspects, global) = (Suspects::new(), self.global_entry().await?);
+        let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
+        let left_out: Vec<_> = dead_letters.into_keys().collect();
+        let compare = async |rows: &Rows, count| {
+            (self.progress)(count);
+            self.suspect(rows, &global, &mut suspects).await
+        };
+        let mut collector = self.read(&self.plan.statements.all(&left_out), compare).await?;
+        found.rows = collector.count;
+
+        let (mut indexed, mut keys) = (self.reader.ids(&self.space), self.reader.row_keys(std::slice::from_ref(&self.space)));
+        collector.delete_unseen(global.iter().flat_map(HashMap::keys));
+        loop {
+            let (in_index, with_key) = tokio::try_join!(indexed.next(), keys.next())?;
+            collector.delete_unseen(in_index.iter().flatten().chain(with_key.iter().flatten().flat_map(|(_, ids)| ids)));
+            self.suspect(&std::mem::take(&mut collector.rows), &global, &mut suspects).await?;
+            if in_index.is_none() && with_key.is_none() {
+                found.truncated = suspects.len() >= MAX_SUSPECTS;
+                return Ok(suspects);
+            }
+        }
+    }
+
+    /// Clears the suspects that have moved.
+    async fn look_again(&self, suspects: &mut Suspects) -> Result<()> {
+        self.catch_up().await;
+        let ids: Vec<_> = suspects.keys().cloned().collect();
+        let global = self.global_entry().await?;
+        for page in ids.chunks(256) {
+            for (id, held) in page.iter().zip(self.held(page, &global).await?) {
+                if suspects.get(id).is_some_and(|(_, before)| *before != held) {
+                    suspects.remove(id);
+                }
+            }
+        }
+        let mut expected = HashMap::new();
+        let collect = async |rows: &Rows, _| {
+            expected.extend(rows.iter().map(|row| (row.id.to_vec(), row.exists().then(|| fingerprint(row.json)))));
+            Ok(())
+        };
+        self.read(&self.plan.statements.only(&ids), collect).await?;
+        suspects.retain(|id, (before, _)| expected.get(id).copied().flatten() == *before);
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! `walcache verify`
+
+use serde_json::{Value, json};
+
+use crate::fixtures::{MACHINE, during, machine};
+use crate::support::{Oracle, World};
+
+fn report(world: &World, cache: &str) -> (i32, Value) {
+    let outcome = world.cli(&["verify", cache, "--json"]);
+    (outcome.code, serde_json::from_str::<Value>(&outcome.stdout).expect(&outcome.stderr)["caches"][0].take())
+}
+
+#[test]
+fn names_the_ids_that_differ_and_changes_nothing() {
+    let world = World::new();
+    let daemon = world.mirror(MACHINE, &[machine()]);
+    world.follows(&machine(), "INSERT INTO machine SELECT n, 'm' FROM generate_series(4, 9) n");
+    let equal = world.cli(&["verify"]);
+    assert_eq!((equal.code, equal.stdout.contains("machine: 8 rows, equal")), (0, true), "{}", equal.stdout);
+
+    daemon.terminate();
+    world.redis.run(&["DEL", "config.machine.1"]);
+    world.redis.run(&["SREM", "config.machine.index", "2"]);
+    world.redis.run(&["SET", "config.machine.4", "{}"]);
+    world.redis.run(&["SET", "config.machine.stray", "{}"]);
+    world.redis.run(&["SADD", "config.machine.index", "77"]);
+    let global = world.redis.get("global:config").unwrap();
+    world.redis.run(&["SET", "global:config", &global.replace(r#"{"id":5,"#, r#"{"id":55,"#)]);
+    world.sql("DELETE FROM machine WHERE id = 6");
+    for _ in 0..2 {
+        let (code, found) = report(&world, " machine ");
+        let ids = [&found["missing"], &found["stale"], &found["orphan"]];
+        assert_eq!((code, ids), (1, [&json!(["1", "2"]), &json!(["4", "5"]), &json!(["6", "77", "stray"])]));
+    }
+    let text = world.cli(&["verify", "machine"]);
+    assert_eq!((text.code, text.stdout.contains("2 stale: 4, 5")), (1, true), "{}", text.stdout);
+}
+
+#[test]
+fn raises_no_false_alarm_under_load() {
+    let world = World::new();
+    let table = "CREATE TABLE flag (id int PRIMARY KEY, up bool); INSERT INTO flag SELECT n, true FROM generate_series(1, 2000) n";
+    let _daemon = world.mirror(table, &[Oracle::table("flag")]);
+    let ranked = "SELECT id, count(*) OVER (PARTITION BY up) FROM flag WHERE id < 50";
+    world.register_query("flag", "ranked", ranked);
+    world.settles(&Oracle::new("ranked", ranked));
+    let mut client = world.postgres.connect();
+    let churn = "UPDATE flag SET up = NOT up WHERE id <= 40 AND random() < 0.5; DELETE FROM flag WHERE id = 41 + (random() * 8)::int;
+                 INSERT INTO flag VALUES (41 + (random() * 8)::int, true) ON CONFLICT DO NOTHING";
+    during(|| client.batch_execute(churn).unwrap(), || {
+        for _ in 0..5 {
+            let outcome = world.cli(&["verify"]);
+            assert_eq!(outcome.code, 0, "{}{}", outcome.stdout, outcome.stderr);
+        }
+    });
+}
+
+#[test]
+fn a_dead_letter_is_no_difference_and_an_unknown_cache_is_an_error() {
+    let world = World::new();
+    world.sql("CREATE TABLE tag (id text PRIMARY KEY); INSERT INTO tag VALUES ('a'), ('index')");
+    let _daemon = world.run();
+    world.register("tag");
+    world.reaches("tag", "live");
+    assert_eq!(report(&world, "tag").0, 0);
+    let unknown = world.cli(&["verify", "tags"]);
+    assert_eq!((unknown.code, unknown.stderr.contains("did you mean \"tag\"")), (1, true), "{}", unknown.stderr);
+}

@@ -1,0 +1,62 @@
+//! `walcache wait`: read your writes.
+
+use crate::fixtures::{MACHINE, machine};
+use crate::support::{Oracle, Signal, World};
+
+const FAMILY: &str = "
+    CREATE TABLE parent (id int PRIMARY KEY, n int);
+    CREATE TABLE child (id int PRIMARY KEY, parent_id int);
+    CREATE TABLE toy (id int PRIMARY KEY, child_id int, price int);
+    INSERT INTO parent SELECT n, 0 FROM generate_series(1, 3) n;
+    INSERT INTO child SELECT n, n FROM generate_series(1, 3) n;
+    INSERT INTO toy SELECT n, n, 0 FROM generate_series(1, 3) n;";
+
+#[test]
+fn what_was_committed_shows_in_every_mode_when_it_returns() {
+    let world = World::new();
+    world.sql(FAMILY);
+    let _daemon = world.run();
+    let oracles = [
+        Oracle::new("direct", "SELECT * FROM parent"),
+        Oracle::new(
+            "reread",
+            "SELECT p.id, sum(price) FROM parent p JOIN child c ON c.parent_id = p.id JOIN toy t ON t.child_id = c.id GROUP BY 1",
+        ),
+        Oracle::new("refresh", "SELECT id, price FROM toy ORDER BY price, id LIMIT 2"),
+    ];
+    oracles.iter().for_each(|oracle| world.register_query("parent", &oracle.cache, &oracle.query));
+    for round in 0..15 {
+        let outcome = world.cli(&["wait"]);
+        assert_eq!((outcome.code, &*outcome.stdout), (0, ""), "{}", outcome.stderr);
+        oracles.iter().for_each(|oracle| world.compare(oracle).unwrap());
+        world.sql(&format!(
+            "SET LOCAL synchronous_commit = off; UPDATE toy SET price = (id * {round}) % 7; UPDATE parent SET n = {round};
+             UPDATE child SET parent_id = 1 + (id + {round}) % 3; {}",
+            if round % 5 == 0 { format!("ALTER TABLE parent ADD c{round} int DEFAULT 1") } else { String::new() }
+        ));
+    }
+}
+
+#[test]
+fn it_fails_on_a_cache_in_error_and_on_a_timeout() {
+    let world = World::new();
+    let mut daemon = world.mirror(MACHINE, &[machine()]);
+    let says = |arguments: &[&str], code, words: &str| {
+        let outcome = world.cli(arguments);
+        assert_eq!((outcome.code, outcome.stderr.contains(words)), (code, true), "{}", outcome.stderr);
+    };
+    let applied = world.postgres.value("SELECT pg_current_wal_insert_lsn()");
+    says(&["wait", "--lsn", &applied], 0, "");
+    says(&["wait", "--lsn", "FF/0", "--timeout", "300ms"], 1, "timed out");
+    says(&["wait", "--lsn", "soon"], 2, "0/16B3748");
+    world.register("nowhere");
+    says(&["wait"], 1, "\"nowhere\" is in error");
+    world.sql("DELETE FROM kv_cache_table WHERE table_name = 'nowhere'");
+    says(&["wait"], 0, "");
+    daemon.signal(Signal::SIGSTOP);
+    says(&["wait", "--timeout", "300ms"], 1, "timed out");
+    daemon.signal(Signal::SIGCONT);
+    daemon.terminate();
+    says(&["wait", "--timeout", "300ms"], 1, "not running");
+    says(&["wait", "--lsn", &applied], 0, "");
+}

@@ -76,7 +76,8 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
 }
 
 pub(crate) fn lsn(text: &str) -> Result<Lsn, String> {
-    let halves = text.trim().split_once('/').map(|(high, low)| (u32::from_str_radix(high, 16), u32::from_str_radix(low, 16)));
+    let halves =
+        text.trim().split_once('/').map(|(high, low)| (u32::from_str_radix(high, 16), u32::from_str_radix(low, 16)));
     match halves {
         Some((Ok(high), Ok(low))) => Ok(Lsn(u64::from(high) << 32 | u64::from(low))),
         _ => Err("give a position as pg_current_wal_insert_lsn() does, such as 0/16B3748".into()),

@@ -21,7 +21,8 @@ impl Database {
     pub async fn open(config: &Arc<Config>) -> Result<Self> {
         let pool = Pool::for_command(config.clone());
         let worker = pool.lease().await?;
-        let via_root = publication::find(&worker, &config.publication).await?.is_some_and(|found| found.streams_via_root());
+        let via_root =
+            publication::find(&worker, &config.publication).await?.is_some_and(|found| found.streams_via_root());
         let registry = registry::read(&worker, config).await;
         let registry = worker.finish(registry).await?;
         Ok(Self { config: config.clone(), pool, registry, via_root })
@@ -29,7 +30,9 @@ impl Database {
 
     pub fn named(&self, name: &str) -> Result<&Registration> {
         let rows = &self.registry.registrations;
-        rows.iter().find(|row| row.name == name.trim()).ok_or_else(|| unknown_cache(name, rows.iter().map(|row| row.name.as_str())))
+        rows.iter()
+            .find(|row| row.name == name.trim())
+            .ok_or_else(|| unknown_cache(name, rows.iter().map(|row| row.name.as_str())))
     }
 
     /// The rows that hold their names, or just the one that holds `name`.

@@ -9,7 +9,8 @@ use crate::observe::{CacheState, Status};
 /// A bar for about `expected` rows, which goes when it is dropped.
 pub(super) fn rows(what: &str, expected: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} {msg} {wide_bar} {human_pos} rows, {elapsed}");
-    let bar = ProgressBar::new(expected).with_message(what.escape_debug().to_string()).with_finish(ProgressFinish::AndClear);
+    let bar =
+        ProgressBar::new(expected).with_message(what.escape_debug().to_string()).with_finish(ProgressFinish::AndClear);
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
@@ -19,7 +20,11 @@ pub(super) async fn of_syncs<T>(status: impl AsyncFn() -> Option<Status>, work: 
     let show = async {
         while !bar.is_hidden() {
             let status = status().await;
-            let syncing: Vec<_> = status.iter().flat_map(|status| &status.caches).filter(|cache| cache.state == CacheState::Syncing).collect();
+            let syncing: Vec<_> = status
+                .iter()
+                .flat_map(|status| &status.caches)
+                .filter(|cache| cache.state == CacheState::Syncing)
+                .collect();
             // A cache is likely to get about as many rows as it had.
             bar.set_length(syncing.iter().map(|cache| cache.rows).sum());
             bar.set_position(syncing.iter().filter_map(|cache| cache.synced_rows).sum());

@@ -29,12 +29,14 @@ pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
 /// Has the daemon carry out a request that ends in full syncs. Says whether there was a daemon to ask.
 pub(super) async fn order_sync(config: &Config, reader: &Reader, request: Request) -> Result<bool> {
     // A daemon that is there but frozen would keep us waiting for a day.
-    let status = async || requests::ask::<Status>(config, reader, Request::Status, Duration::from_secs(5)).await.ok().flatten();
+    let status =
+        async || requests::ask::<Status>(config, reader, Request::Status, Duration::from_secs(5)).await.ok().flatten();
     if status().await.is_none() {
         return Ok(false);
     }
     match progress::of_syncs(status, requests::ask::<String>(config, reader, request, SYNC_PATIENCE)).await? {
         Some(_) => Ok(true),
-        None => Err(Error::session("walcache stopped before it was done").fix("see `walcache status`; the sync goes on when it is back")),
+        None => Err(Error::session("walcache stopped before it was done")
+            .fix("see `walcache status`; the sync goes on when it is back")),
     }
 }

@@ -31,7 +31,8 @@ pub(super) async fn run(config: &Arc<Config>, command: &Command) -> Result<Verdi
 async fn drop_unused(config: &Config) -> Result<(Control, bool)> {
     let control = Control::connect(config).await?;
     if !control.try_to_lead().await? {
-        return Err(Error::session(format_args!("a walcache is running on the slot {}", config.slot)).fix("stop it, and any standby"));
+        return Err(Error::session(format_args!("a walcache is running on the slot {}", config.slot))
+            .fix("stop it, and any standby"));
     }
     control.end_earlier_sessions().await?;
     let existed = slot::find(control.client(), &config.slot).await?.is_some();

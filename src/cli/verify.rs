@@ -42,9 +42,10 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
         let finding = match verify(config, &database, &reader, registration).await {
             Ok(differences) => Finding { differences, error: None },
             Err(error) if error.scope == Scope::Session => return Err(error),
-            Err(error) => {
-                Finding { differences: Differences { name: registration.name.clone(), ..Differences::default() }, error: Some(error.to_string()) }
-            }
+            Err(error) => Finding {
+                differences: Differences { name: registration.name.clone(), ..Differences::default() },
+                error: Some(error.to_string()),
+            },
         };
         report.ok &= finding.problems().is_empty();
         if !args.json {
@@ -58,11 +59,18 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     Ok(Verdict::fine_if(report.ok))
 }
 
-async fn verify(config: &Config, database: &Database, reader: &Reader, registration: &Registration) -> Result<Differences> {
+async fn verify(
+    config: &Config,
+    database: &Database,
+    reader: &Reader,
+    registration: &Registration,
+) -> Result<Differences> {
     let plan = database.plan(registration).await?;
     let space = config.keys.space(CacheId::Named(registration.name.as_str().into()));
     let bar = progress::rows(&registration.name, reader.counts(std::slice::from_ref(&space)).await?.into_iter().sum());
-    let in_global = registration.in_global && config.keys.global.is_some() && !reader.state().await?.left_out.contains(&registration.name);
+    let in_global = registration.in_global
+        && config.keys.global.is_some()
+        && !reader.state().await?.left_out.contains(&registration.name);
     let worker = database.pool.lease().await?;
     let progress = &|rows| bar.set_position(rows);
     let differences = Verifier { config, reader, worker: &worker, space, plan: &plan, in_global, progress }.run().await;

@@ -43,12 +43,14 @@ impl Barrier {
     }
 
     fn is_passed(&self, position: Lsn, caches: &Caches) -> bool {
-        let is_done = |cache: &Cache| cache.record.error.is_some() || cache.since().is_none_or(|since| since.lsn >= self.lsn);
+        let is_done =
+            |cache: &Cache| cache.record.error.is_some() || cache.since().is_none_or(|since| since.lsn >= self.lsn);
         self.lsn <= position && self.caches(caches).all(is_done)
     }
 
     fn verdict(&self, caches: &Caches, refusals: &Refusals) -> Result<usize> {
-        let failed = self.caches(caches).filter_map(|cache| Some((cache.space.id.name()?, cache.record.error.as_deref()?)));
+        let failed =
+            self.caches(caches).filter_map(|cache| Some((cache.space.id.name()?, cache.record.error.as_deref()?)));
         // Asked for by name, a cache is not at fault for another row that wants its name.
         let is_moot = matches!(self.until, Until::Applied(Some(_))) && self.caches(caches).next().is_some();
         let refused = refusals.names.iter().filter(|(_, name, _)| !is_moot && self.concerns(Some(name)));

@@ -263,7 +263,10 @@ impl Cache {
     }
 
     pub fn should_retry_unreadable(&self) -> bool {
-        !self.dead_letters.is_empty() && self.plan.is_some() && self.follows() && self.retried.elapsed() > (self.rereads.took * 20).max(Duration::from_secs(2))
+        !self.dead_letters.is_empty()
+            && self.plan.is_some()
+            && self.follows()
+            && self.retried.elapsed() > (self.rereads.took * 20).max(Duration::from_secs(2))
     }
 
     /// Reads again some rows whose re-read failed. The data at fault may be another row's, so their own next change

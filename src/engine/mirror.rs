@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::barriers::{Answers, Barriers};
 use super::cache::{Cache, Tenure};
 use super::context::{Context, Event, Job, RereadReport, SyncReport};
 use super::progress::Progress;
@@ -18,9 +19,8 @@ use super::sync_queue::Cause;
 use super::wanted::Plans;
 use super::{removal, reread_queue, sync_queue};
 use crate::error::{Error, Result, Scope};
-use crate::plan::unknown_cache;
-use super::barriers::{Answers, Barriers};
 use crate::observe::{Point, now_micros};
+use crate::plan::unknown_cache;
 use crate::postgres::control::Pulse;
 use crate::store::{Batch, CacheId, Milestone, Outcome, Refusals};
 
@@ -142,7 +142,10 @@ impl Mirror {
                     cache.space.id.name().is_some_and(|own| name.as_ref().is_none_or(|name| name == own))
                 };
                 let unknown = name.as_ref().filter(|_| !self.caches.all.values().any(named));
-                _ = reply.send(unknown.map_or(Ok(()), |name| Err(unknown_cache(name, self.caches.all.keys().filter_map(CacheId::name)))));
+                _ =
+                    reply.send(unknown.map_or(Ok(()), |name| {
+                        Err(unknown_cache(name, self.caches.all.keys().filter_map(CacheId::name)))
+                    }));
                 self.caches.edit_where(named, |cache| cache.syncs.request(Cause::Request, Some(Point::default())));
             }
         }

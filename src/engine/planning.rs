@@ -65,7 +65,11 @@ impl Planner {
         }
     }
 
-    pub async fn run(mut self, mut beats: watch::Receiver<Beat>, mut looks: mpsc::Receiver<oneshot::Sender<Lsn>>) -> Result<()> {
+    pub async fn run(
+        mut self,
+        mut beats: watch::Receiver<Beat>,
+        mut looks: mpsc::Receiver<oneshot::Sender<Lsn>>,
+    ) -> Result<()> {
         let context = self.context.clone();
         let (mut looked_at, mut askers) = (None, Vec::new());
         loop {
@@ -123,7 +127,8 @@ impl Planner {
 
     async fn look_with(&mut self, worker: &Worker) -> Result<Option<Plans>> {
         let config = self.context.config.clone();
-        let (marks, publication, same_registry) = tokio::join!(self.read_marks(worker), self.find_publication(worker), self.registry.is_current(worker));
+        let (marks, publication, same_registry) =
+            tokio::join!(self.read_marks(worker), self.find_publication(worker), self.registry.is_current(worker));
         let (mut marks, publication) = (marks?, publication?);
         if same_registry && marks == self.marks && publication == self.publication && !self.is_unfinished() {
             return Ok(None);
@@ -190,7 +195,11 @@ impl Planner {
         let mut known = std::mem::take(&mut self.entries);
         for registration in holders {
             let entry = known.remove(&registration.name).filter(|entry| entry.registration == *registration);
-            let new = || Entry { registration: registration.clone(), inspected: Err(Error::busy("new")), retry_at: Instant::now() };
+            let new = || Entry {
+                registration: registration.clone(),
+                inspected: Err(Error::busy("new")),
+                retry_at: Instant::now(),
+            };
             self.entries.insert(registration.name.clone(), entry.unwrap_or_else(new));
         }
         self.holders =

@@ -42,7 +42,12 @@ pub(super) fn process_name() -> String {
 }
 
 /// Asks the daemon that leads. Gives `None` if none does, if it goes away, or if it does not answer in time.
-pub(crate) async fn ask<T: DeserializeOwned>(config: &Config, reader: &Reader, request: Request, patience: Duration) -> Result<Option<T>> {
+pub(crate) async fn ask<T: DeserializeOwned>(
+    config: &Config,
+    reader: &Reader,
+    request: Request,
+    patience: Duration,
+) -> Result<Option<T>> {
     let Some(owner) = reader.leader().await? else { return Ok(None) };
     let from = process_name();
     let mut mailbox = Mailbox::open(&config.redis, &config.keys, &from).await?;
@@ -107,7 +112,9 @@ impl Daemon {
     async fn open(self: Arc<Self>, letter: Letter) -> Option<(String, Vec<u8>)> {
         match letter {
             Letter::ForceSync(name) => {
-                let requested = timeout(Duration::from_secs(600), self.request_sync(Some(&*name).filter(|name| !name.is_empty()))).await;
+                let requested =
+                    timeout(Duration::from_secs(600), self.request_sync(Some(&*name).filter(|name| !name.is_empty())))
+                        .await;
                 if let (Ok(Err(error)), false) = (requested, self.board.is_standby()) {
                     tracing::warn!("a full sync was asked for, but {error}");
                 }

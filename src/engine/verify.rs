@@ -80,7 +80,8 @@ impl Verifier<'_> {
         }
         // A dead letter is absent by design.
         let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
-        let mut suspects: Vec<_> = suspects.into_iter().filter(|(id, (_, held))| !(held.is(None) && dead_letters.contains_key(id))).collect();
+        let mut suspects: Vec<_> =
+            suspects.into_iter().filter(|(id, (_, held))| !(held.is(None) && dead_letters.contains_key(id))).collect();
         suspects.sort_by(|(one, _), (other, _)| (one.len(), one).cmp(&(other.len(), other)));
         for (id, (expected, held)) in suspects {
             let list = match expected {
@@ -109,12 +110,14 @@ impl Verifier<'_> {
         }
         let document = self.reader.global().await?.unwrap_or_default();
         let entries = crate::json::members(&document).unwrap_or_default();
-        let rows = entries.iter().rfind(|(name, _)| name == self.name()).and_then(|(_, rows)| crate::json::members(rows));
+        let rows =
+            entries.iter().rfind(|(name, _)| name == self.name()).and_then(|(_, rows)| crate::json::members(rows));
         Ok(Some(rows.into_iter().flatten().map(|(id, json)| (id.into_bytes(), fingerprint(json))).collect()))
     }
 
     async fn held<I: AsRef<[u8]>>(&self, ids: &[I], global: &GlobalEntry) -> Result<Vec<Held>> {
-        let (rows, indexed) = tokio::try_join!(self.reader.rows(&self.space, ids), self.reader.indexed(&self.space, ids))?;
+        let (rows, indexed) =
+            tokio::try_join!(self.reader.rows(&self.space, ids), self.reader.indexed(&self.space, ids))?;
         let held = ids.iter().zip(rows).zip(indexed).map(|((id, row), indexed)| Held {
             row: row.as_deref().map(fingerprint),
             global: global.as_ref().map(|entry| entry.get(id.as_ref()).copied()),
@@ -136,7 +139,11 @@ impl Verifier<'_> {
     }
 
     /// Gives `select`'s rows to `on_rows`, and returns the collector that has seen them all.
-    async fn read(&self, select: &str, mut on_rows: impl AsyncFnMut(&Rows, u64) -> Result<()>) -> Result<Collector<'_>> {
+    async fn read(
+        &self,
+        select: &str,
+        mut on_rows: impl AsyncFnMut(&Rows, u64) -> Result<()>,
+    ) -> Result<Collector<'_>> {
         let (mut collector, mut decoder) = (Collector::new(&self.plan.shape, Vec::new()), Decoder::default());
         self.worker.begin(self.plan, &[]).await?;
         let mut lines = pin!(self.worker.copy(select, self.config.query_timeout).await?);
@@ -163,11 +170,13 @@ impl Verifier<'_> {
         let mut collector = self.read(&self.plan.statements.all(&left_out), compare).await?;
         found.rows = collector.count;
 
-        let (mut indexed, mut keys) = (self.reader.ids(&self.space), self.reader.row_keys(std::slice::from_ref(&self.space)));
+        let (mut indexed, mut keys) =
+            (self.reader.ids(&self.space), self.reader.row_keys(std::slice::from_ref(&self.space)));
         collector.delete_unseen(global.iter().flat_map(HashMap::keys));
         loop {
             let (in_index, with_key) = tokio::try_join!(indexed.next(), keys.next())?;
-            collector.delete_unseen(in_index.iter().flatten().chain(with_key.iter().flatten().flat_map(|(_, ids)| ids)));
+            collector
+                .delete_unseen(in_index.iter().flatten().chain(with_key.iter().flatten().flat_map(|(_, ids)| ids)));
             self.suspect(&std::mem::take(&mut collector.rows), &global, &mut suspects).await?;
             if in_index.is_none() && with_key.is_none() {
                 found.truncated = suspects.len() >= MAX_SUSPECTS;

@@ -9,8 +9,8 @@ use super::trace::Tracer;
 use super::{Follow, Mode, Plan, REGISTRY_CACHE, Registration, Source, Statements, direct, guard};
 use crate::json::Style;
 
-/// A parse tree is as deep as a chain of operators is long, and is dropped recursively. Only what is used is mapped.
-const STACK_BYTES: usize = 512 << 20;
+/// A parse tree is as deep as a chain of operators is long, and is dropped recursively. So the stack grows with the text.
+const STACK_PER_BYTE: usize = 2 << 10;
 
 /// What a registration without a query caches.
 pub fn default_query(table: &Table) -> String {
@@ -57,7 +57,12 @@ pub fn plan(
     style: Style,
 ) -> Result<Plan, String> {
     std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let longest = catalog
+            .tables_read()
+            .filter_map(|view| view.definition.as_ref())
+            .map(String::len)
+            .fold(query.len(), usize::max);
+        let thread = std::thread::Builder::new().stack_size((16 << 20) + longest * STACK_PER_BYTE);
         let planning = thread.spawn_scoped(scope, || plan_on_deep_stack(registration, query, table, catalog, style));
         planning
             .map_err(|error| error.to_string())?

@@ -71,7 +71,8 @@ impl Registration {
 
 /// The name among `known` that a mistyped one most likely means, as a question.
 pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &typed.trim().to_lowercase());
+    let likeness =
+        |name: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &typed.trim().to_lowercase());
     let best = known.into_iter().map(|name| (likeness(name), name)).max_by(|one, other| one.0.total_cmp(&other.0));
     best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| format!("did you mean {name:?}?"))
 }
@@ -97,7 +98,10 @@ impl Names {
 
     /// Splits `rows`, of which the first is the registry's own, into those that get their name and those that do not.
     /// `holders` has the row that held each name before: in a clash the cache that is already running wins.
-    pub fn assign<'a>(rows: &'a [Registration], holders: &HashMap<String, String>) -> (Vec<&'a Registration>, Vec<(&'a Registration, String)>) {
+    pub fn assign<'a>(
+        rows: &'a [Registration],
+        holders: &HashMap<String, String>,
+    ) -> (Vec<&'a Registration>, Vec<(&'a Registration, String)>) {
         let mut rows: Vec<_> = rows.iter().enumerate().collect();
         rows.sort_by_key(|(position, row)| *position > 0 && holders.get(&row.name) != Some(&row.row));
         let (mut names, mut accepted, mut refused) = (Self::default(), Vec::new(), Vec::new());

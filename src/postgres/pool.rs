@@ -100,7 +100,9 @@ impl Worker {
         let known = self.statements.lock().get(sql).cloned();
         let statement = match known {
             Some(statement) => statement,
-            None => promptly(self.prepare(sql)).await.inspect(|new| _ = self.statements.lock().insert(sql.to_owned(), new.clone()))?,
+            None => promptly(self.prepare(sql))
+                .await
+                .inspect(|new| _ = self.statements.lock().insert(sql.to_owned(), new.clone()))?,
         };
         promptly(self.query(&statement, parameters)).await
     }

@@ -110,7 +110,8 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
     let can_be_published = inspect::describe_table(worker, oid)
         .await?
         .is_some_and(|table| table.kind == Kind::Table && table.unobservable().is_none());
-    let mut registry = Registry { oid, sql_name, can_be_published, digest, registrations: vec![own], ..Registry::default() };
+    let mut registry =
+        Registry { oid, sql_name, can_be_published, digest, registrations: vec![own], ..Registry::default() };
     for row in &rows {
         let text: &str = row.try_get(0)?;
         // Column by column, so that a value nested too deeply to read harms nothing else.

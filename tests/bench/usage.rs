@@ -48,7 +48,7 @@ fn first_number<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.split_whitespace().next()?.parse().ok()
 }
 
-fn peak_kib(pid: u32) -> Option<f64> {
+pub fn peak_kib(pid: u32) -> Option<f64> {
     first_number(read_to_string(format!("/proc/{pid}/status")).ok()?.split_once("VmHWM:")?.1)
 }
 

@@ -3,16 +3,6 @@
 use crate::fixtures::{LINE, MACHINE, during, line, machine};
 use crate::support::World;
 
-fn assert_succeeds(world: &World, arguments: &[&str], says: &str) {
-    let outcome = world.cli(arguments);
-    assert_eq!((outcome.code, outcome.stdout.contains(says)), (0, true), "{}{}", outcome.stdout, outcome.stderr);
-}
-
-fn assert_fails(world: &World, arguments: &[&str], says: &str) {
-    let outcome = world.cli(arguments);
-    assert_eq!((outcome.code, &*outcome.stdout, outcome.stderr.contains(says)), (1, "", true), "{}", outcome.stderr);
-}
-
 fn syncs(world: &World) -> [u64; 2] {
     ["machine", "line"].map(|cache| world.walcache.cache_status(cache).unwrap()["full_syncs"].as_u64().unwrap())
 }
@@ -21,17 +11,28 @@ fn syncs(world: &World) -> [u64; 2] {
 fn resync_and_slot_reset_return_when_done_and_never_empty_a_cache() {
     let world = World::new();
     let _daemon = world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]);
-    let read = || assert_eq!(world.redis.command::<(u64,)>(&["EVAL", "return {redis.call('SCARD', KEYS[1]) + redis.call('EXISTS', KEYS[2])}", "2", "config.machine.index", "config.machine.1"]), (3,));
+    let read = || {
+        assert_eq!(
+            world.redis.command::<(u64,)>(&[
+                "EVAL",
+                "return {redis.call('SCARD', KEYS[1]) + redis.call('EXISTS', KEYS[2])}",
+                "2",
+                "config.machine.index",
+                "config.machine.1"
+            ]),
+            (3,)
+        )
+    };
     during(read, || {
-        assert_succeeds(&world, &["resync", "machine"], "Synced machine");
+        world.cli(&["resync", "machine"]).succeeds("Synced machine");
         assert_eq!(syncs(&world), [2, 1]);
-        assert_succeeds(&world, &["resync"], "Synced every cache");
+        world.cli(&["resync"]).succeeds("Synced every cache");
         assert_eq!(syncs(&world), [3, 2]);
-        assert_succeeds(&world, &["slot", "reset"], "Recreated the slot");
+        world.cli(&["slot", "reset"]).succeeds("Recreated the slot");
         assert_eq!(syncs(&world), [4, 3]);
     });
     world.follows(&machine(), "UPDATE machine SET name = 'saw'");
-    assert_fails(&world, &["resync", "machin"], "did you mean \"machine\"");
+    world.cli(&["resync", "machin"]).refuses(1, "did you mean \"machine\"");
 }
 
 #[test]
@@ -39,8 +40,8 @@ fn slot_reset_backfills_without_a_daemon_and_resync_says_there_is_none() {
     let world = World::new();
     world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]).terminate();
     world.sql("UPDATE machine SET name = 'saw'; DELETE FROM line WHERE id = 1");
-    assert_fails(&world, &["resync"], "not running");
-    assert_succeeds(&world, &["slot", "reset"], "Recreated the slot");
+    world.cli(&["resync"]).refuses(1, "not running");
+    world.cli(&["slot", "reset"]).succeeds("Recreated the slot");
     world.compare(&machine()).and(world.compare(&line())).unwrap();
     let _daemon = world.run();
     world.follows(&machine(), "UPDATE machine SET name = 'drill'");
@@ -51,13 +52,17 @@ fn slot_reset_backfills_without_a_daemon_and_resync_says_there_is_none() {
 fn slot_drop_removes_what_is_ours_unless_a_daemon_runs() {
     let world = World::new();
     let daemon = world.mirror(MACHINE, &[machine()]);
-    let left = || world.postgres.value("SELECT concat((SELECT count(*) FROM pg_replication_slots), (SELECT count(*) FROM pg_publication))");
-    assert_fails(&world, &["slot", "drop"], "is running");
+    let left = || {
+        world
+            .postgres
+            .value("SELECT concat((SELECT count(*) FROM pg_replication_slots), (SELECT count(*) FROM pg_publication))")
+    };
+    world.cli(&["slot", "drop"]).refuses(1, "is running");
     assert_eq!(left(), "11");
     daemon.terminate();
-    assert_succeeds(&world, &["slot", "drop"], "Dropped the publication");
+    world.cli(&["slot", "drop"]).succeeds("Dropped the publication");
     assert_eq!(left(), "00");
     world.sql("CREATE PUBLICATION walcache_postgres");
-    assert_succeeds(&world, &["slot", "drop"], "Kept the publication");
+    world.cli(&["slot", "drop"]).succeeds("Kept the publication");
     assert_eq!(left(), "01");
 }

@@ -7,7 +7,7 @@ use crate::support::{Oracle, World};
 
 fn report(world: &World, cache: &str) -> (i32, Value) {
     let outcome = world.cli(&["verify", cache, "--json"]);
-    (outcome.code, serde_json::from_str::<Value>(&outcome.stdout).expect(&outcome.stderr)["caches"][0].take())
+    (outcome.code.unwrap(), serde_json::from_str::<Value>(&outcome.stdout).expect(&outcome.stderr)["caches"][0].take())
 }
 
 #[test]
@@ -15,8 +15,7 @@ fn names_the_ids_that_differ_and_changes_nothing() {
     let world = World::new();
     let daemon = world.mirror(MACHINE, &[machine()]);
     world.follows(&machine(), "INSERT INTO machine SELECT n, 'm' FROM generate_series(4, 9) n");
-    let equal = world.cli(&["verify"]);
-    assert_eq!((equal.code, equal.stdout.contains("machine: 8 rows, equal")), (0, true), "{}", equal.stdout);
+    world.cli(&["verify"]).succeeds("machine: 8 rows, equal");
 
     daemon.terminate();
     world.redis.run(&["DEL", "config.machine.1"]);
@@ -32,8 +31,7 @@ fn names_the_ids_that_differ_and_changes_nothing() {
         let ids = [&found["missing"], &found["stale"], &found["orphan"]];
         assert_eq!((code, ids), (1, [&json!(["1", "2"]), &json!(["4", "5"]), &json!(["6", "77", "stray"])]));
     }
-    let text = world.cli(&["verify", "machine"]);
-    assert_eq!((text.code, text.stdout.contains("2 stale: 4, 5")), (1, true), "{}", text.stdout);
+    world.cli(&["verify", "machine"]).reports(1, "2 stale: 4, 5");
 }
 
 #[test]
@@ -47,12 +45,14 @@ fn raises_no_false_alarm_under_load() {
     let mut client = world.postgres.connect();
     let churn = "UPDATE flag SET up = NOT up WHERE id <= 40 AND random() < 0.5; DELETE FROM flag WHERE id = 41 + (random() * 8)::int;
                  INSERT INTO flag VALUES (41 + (random() * 8)::int, true) ON CONFLICT DO NOTHING";
-    during(|| client.batch_execute(churn).unwrap(), || {
-        for _ in 0..5 {
-            let outcome = world.cli(&["verify"]);
-            assert_eq!(outcome.code, 0, "{}{}", outcome.stdout, outcome.stderr);
-        }
-    });
+    during(
+        || client.batch_execute(churn).unwrap(),
+        || {
+            for _ in 0..5 {
+                world.cli(&["verify"]).succeeds("ranked: ");
+            }
+        },
+    );
 }
 
 #[test]
@@ -63,6 +63,5 @@ fn a_dead_letter_is_no_difference_and_an_unknown_cache_is_an_error() {
     world.register("tag");
     world.reaches("tag", "live");
     assert_eq!(report(&world, "tag").0, 0);
-    let unknown = world.cli(&["verify", "tags"]);
-    assert_eq!((unknown.code, unknown.stderr.contains("did you mean \"tag\"")), (1, true), "{}", unknown.stderr);
+    world.cli(&["verify", "tags"]).refuses(1, "did you mean \"tag\"");
 }

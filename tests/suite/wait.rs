@@ -26,8 +26,7 @@ fn what_was_committed_shows_in_every_mode_when_it_returns() {
     ];
     oracles.iter().for_each(|oracle| world.register_query("parent", &oracle.cache, &oracle.query));
     for round in 0..15 {
-        let outcome = world.cli(&["wait"]);
-        assert_eq!((outcome.code, &*outcome.stdout), (0, ""), "{}", outcome.stderr);
+        world.cli(&["wait"]).succeeds("");
         oracles.iter().for_each(|oracle| world.compare(oracle).unwrap());
         world.sql(&format!(
             "SET LOCAL synchronous_commit = off; UPDATE toy SET price = (id * {round}) % 7; UPDATE parent SET n = {round};
@@ -41,22 +40,18 @@ fn what_was_committed_shows_in_every_mode_when_it_returns() {
 fn it_fails_on_a_cache_in_error_and_on_a_timeout() {
     let world = World::new();
     let mut daemon = world.mirror(MACHINE, &[machine()]);
-    let says = |arguments: &[&str], code, words: &str| {
-        let outcome = world.cli(arguments);
-        assert_eq!((outcome.code, outcome.stderr.contains(words)), (code, true), "{}", outcome.stderr);
-    };
     let applied = world.postgres.value("SELECT pg_current_wal_insert_lsn()");
-    says(&["wait", "--lsn", &applied], 0, "");
-    says(&["wait", "--lsn", "FF/0", "--timeout", "300ms"], 1, "timed out");
-    says(&["wait", "--lsn", "soon"], 2, "0/16B3748");
+    world.cli(&["wait", "--lsn", &applied]).succeeds("");
+    world.cli(&["wait", "--lsn", "FF/0", "--timeout", "300ms"]).refuses(1, "timed out");
+    world.cli(&["wait", "--lsn", "soon"]).refuses(2, "0/16B3748");
     world.register("nowhere");
-    says(&["wait"], 1, "\"nowhere\" is in error");
+    world.cli(&["wait"]).refuses(1, "\"nowhere\" is in error");
     world.sql("DELETE FROM kv_cache_table WHERE table_name = 'nowhere'");
-    says(&["wait"], 0, "");
+    world.cli(&["wait"]).succeeds("");
     daemon.signal(Signal::SIGSTOP);
-    says(&["wait", "--timeout", "300ms"], 1, "timed out");
+    world.cli(&["wait", "--timeout", "300ms"]).refuses(1, "timed out");
     daemon.signal(Signal::SIGCONT);
     daemon.terminate();
-    says(&["wait", "--timeout", "300ms"], 1, "not running");
-    says(&["wait", "--lsn", &applied], 0, "");
+    world.cli(&["wait", "--timeout", "300ms"]).refuses(1, "not running");
+    world.cli(&["wait", "--lsn", &applied]).succeeds("");
 }

@@ -88,3 +88,32 @@ impl Walcache {
         entry.cloned().ok_or_else(|| format!("no cache {cache} in {status}"))
     }
 }
+
+impl Outcome {
+    /// Checks that the command ended with 0 and printed `words`.
+    #[track_caller]
+    pub fn succeeds(self, words: &str) -> Self {
+        self.reports(0, words)
+    }
+
+    /// Checks that the command ended with `code` and printed `words` as its result.
+    #[track_caller]
+    pub fn reports(self, code: i32, words: &str) -> Self {
+        assert!(
+            self.code == Some(code) && self.stdout.contains(words),
+            "{:?}\n{}{}",
+            self.code,
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    /// Checks that the command ended with `code`, printed no result, and said `words` about it.
+    #[track_caller]
+    pub fn refuses(self, code: i32, words: &str) -> Self {
+        let refused = self.code == Some(code) && self.stdout.is_empty() && self.stderr.contains(words);
+        assert!(refused, "{:?}\n{}{}", self.code, self.stdout, self.stderr);
+        self
+    }
+}

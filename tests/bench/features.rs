@@ -27,10 +27,30 @@ pub const ALL: &[Feature] = &[
         sizes: [200, 1000],
         measure: queries::many_caches,
     },
-    Feature { name: "huge-transaction", about: "rows in one transaction", sizes: [200_000, 2_000_000], measure: memory::transaction },
-    Feature { name: "huge-fill", about: "rows in a first fill and a second sync", sizes: [1_000_000, 10_000_000], measure: memory::fill },
-    Feature { name: "huge-rows", about: "rows of 8 MiB in one transaction", sizes: [10, 100], measure: memory::large_rows },
-    Feature { name: "outage", about: "rows written while Redis is frozen", sizes: [200_000, 2_000_000], measure: memory::outage },
+    Feature {
+        name: "huge-transaction",
+        about: "rows in one transaction",
+        sizes: [200_000, 2_000_000],
+        measure: memory::transaction,
+    },
+    Feature {
+        name: "huge-fill",
+        about: "rows in a first fill and a second sync",
+        sizes: [1_000_000, 10_000_000],
+        measure: memory::fill,
+    },
+    Feature {
+        name: "huge-rows",
+        about: "rows of 8 MiB in one transaction",
+        sizes: [10, 100],
+        measure: memory::large_rows,
+    },
+    Feature {
+        name: "outage",
+        about: "rows written while Redis is frozen",
+        sizes: [200_000, 2_000_000],
+        measure: memory::outage,
+    },
 ];
 
 pub struct Feature {
@@ -95,4 +115,3 @@ fn change_ms(world: &World, cache: &str, events: u64, statements: impl Iterator<
     });
     median(delays.collect())
 }
-

@@ -25,6 +25,10 @@ const MARKS: &str = "
         ARRAY(SELECT DISTINCT concat(indkey, indisprimary, indisreplident, indimmediate) FROM pg_index
               WHERE indrelid = c.oid AND indisunique AND indisvalid ORDER BY 1),
         ARRAY(SELECT concat(inhrelid, ':', xmin) FROM pg_inherits WHERE inhparent = c.oid ORDER BY 1),
+        -- A table can be published through a schema or an ancestor, and leave and return between two looks.
+        ARRAY(SELECT xmin::text FROM pg_depend
+              WHERE classid = 'pg_class'::regclass AND refclassid IN ('pg_namespace'::regclass, 'pg_class'::regclass)
+                AND objid = ANY(ARRAY(SELECT pg_partition_ancestors(c.oid)::oid) || c.oid) ORDER BY 1),
         ARRAY(SELECT xmin::text FROM pg_rewrite WHERE ev_class = c.oid AND rulename = '_RETURN')), 0), c.relfilenode
     FROM pg_class c WHERE c.oid = ANY($1)
     UNION ALL

@@ -77,6 +77,45 @@ impl Postgres {
         let data = scratch_dir();
         copy_contents(&TEMPLATE, data.path());
         std::fs::write(data.path().join("pg_hba.conf"), HBA).unwrap();
+        Self::on(data, settings)
+    }
+
+    /// Starts a standby that streams from this server, through the physical slot `standby`. Restarts this one.
+    pub fn standby(&self) -> Self {
+        self.sql("SELECT pg_create_physical_replication_slot('standby', true)");
+        let data = self.back_up();
+        std::fs::remove_dir_all(data.path().join("pg_replslot/standby")).unwrap();
+        std::fs::write(data.path().join("standby.signal"), "").unwrap();
+        let primary = format!("primary_conninfo={}", self.url());
+        Self::on(
+            data,
+            &[&primary, "primary_slot_name=standby", "hot_standby_feedback=on", "wal_receiver_status_interval=1s"],
+        )
+    }
+
+    /// A copy of its files, slots included, as a disk snapshot would hold them. Restarts it.
+    pub fn back_up(&self) -> TempDir {
+        let backup = scratch_dir();
+        self.stop();
+        copy_contents(self.data_dir(), backup.path());
+        self.start();
+        backup
+    }
+
+    /// Restarts it from what [`Postgres::back_up`] gave.
+    pub fn restore(&self, backup: &TempDir) {
+        self.stop();
+        std::fs::remove_dir_all(self.data_dir()).unwrap();
+        copy_contents(backup.path(), self.data_dir());
+        hand_over(self.data_dir());
+        self.start();
+    }
+
+    pub fn major_version(&self) -> u32 {
+        self.value("SELECT current_setting('server_version_num')::int / 10000").parse().unwrap()
+    }
+
+    fn on(data: TempDir, settings: &[&str]) -> Self {
         hand_over(data.path());
         let server = Self {
             session: Mutex::default(),

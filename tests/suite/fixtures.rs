@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::support::{Oracle, Process, World};
+use crate::support::{Oracle, Process, World, eventually, holds};
 
 pub const MACHINE: &str = "
     CREATE TABLE machine (id int PRIMARY KEY, name text, status text NOT NULL DEFAULT 'published');
@@ -11,6 +11,16 @@ pub const MACHINE: &str = "
 pub const LINE: &str = "
     CREATE TABLE line (id int PRIMARY KEY, name text);
     INSERT INTO line VALUES (1, 'north'), (2, 'south');";
+
+/// Shelves and the books on them, with the default replica identity.
+pub const LIBRARY: &str = "
+    CREATE TABLE shelf (id int PRIMARY KEY, name text);
+    CREATE TABLE book (id int PRIMARY KEY, shelf_id int, title text);
+    INSERT INTO shelf VALUES (1, 'art'), (2, 'law'), (3, 'sea');
+    INSERT INTO book VALUES (1, 1, 'Blue'), (2, 1, 'Red'), (3, 2, 'Torts');";
+
+pub const SHELVES_WITH_BOOKS: &str = "
+    SELECT s.*, (SELECT json_agg(b.title ORDER BY b.id) FROM book b WHERE b.shelf_id = s.id) AS books FROM shelf s";
 
 /// SQL for about 10 kB of text that does not compress, so that Postgres stores it out of line.
 pub fn toasted(seed: u64) -> String {
@@ -39,6 +49,46 @@ impl World {
             self.settles(oracle);
         }
         daemon
+    }
+
+    /// Registers `query` as the cache `name`, and gives what it should hold.
+    #[track_caller]
+    pub fn cache(&self, table: &str, name: &str, query: &str) -> Oracle {
+        self.register_query(table, name, query);
+        Oracle::new(name, query)
+    }
+
+    /// Waits until a cache has settled, which must be in `mode`.
+    #[track_caller]
+    pub fn settles_as(&self, oracle: &Oracle, mode: &str) {
+        let entry = self.reaches(&oracle.cache, "live");
+        assert_eq!(entry["mode"], mode, "{}", self.cli(&["explain", &oracle.cache]).stdout);
+        self.converges(oracle);
+    }
+
+    /// Waits until a cache is in `error` with `text` in its message.
+    #[track_caller]
+    pub fn fails_with(&self, cache: &str, text: &str) {
+        eventually(&format!("cache {cache} to fail with {text:?}"), || {
+            holds(self.walcache.cache_status(cache)?, |entry| {
+                entry["state"] == "error" && entry["error"].as_str().is_some_and(|error| error.contains(text))
+            })
+        });
+    }
+
+    /// Makes each change in turn, and waits until all the caches show it. None in a faster mode may need a full sync.
+    #[track_caller]
+    pub fn all_follow(&self, caches: &[(Oracle, &str)], changes: &[&str]) {
+        caches.iter().for_each(|(oracle, mode)| self.settles_as(oracle, mode));
+        let traced = || caches.iter().filter(|(_, mode)| *mode != "refresh").map(|(oracle, _)| &oracle.cache);
+        let full_syncs = || traced().map(|cache| (cache, self.full_syncs(cache))).collect::<Vec<_>>();
+        let before = full_syncs();
+        for change in changes {
+            println!("{change:.1000}");
+            self.sql(change);
+            caches.iter().for_each(|(oracle, _)| self.converges(oracle));
+        }
+        assert_eq!(full_syncs(), before, "full syncs");
     }
 
     /// Waits until a cache equals Postgres and is `live`.

@@ -1,0 +1,103 @@
+//! A row that cannot be cached is removed and listed, holds up no other, and comes back when it can.
+
+use crate::support::{Oracle, World, eventually, holds};
+
+const PART: &str = "
+    CREATE TABLE part (id text PRIMARY KEY, code text, n int);
+    INSERT INTO part VALUES ('a', 'A', 1), ('b', 'B', 2), ('c', 'C', 3);";
+
+/// Waits until `cache` is `live` and lists just `id`, for a reason that has `reason` in it.
+#[track_caller]
+fn lists(world: &World, cache: &str, id: &str, reason: &str) {
+    eventually(&format!("cache {cache} to list {id}"), || {
+        holds(world.walcache.cache_status(cache)?, |entry| {
+            let letter = &entry["dead_letter_list"][0];
+            let is_explained = letter["reason"].as_str().is_some_and(|text| text.contains(reason));
+            entry["state"] == "live" && entry["dead_letters"] == 1 && letter["id"] == id && is_explained
+        })
+    });
+}
+
+/// Takes each cache, which is named after its mode, through the life of the dead letter `id`.
+/// `spoil` and `mend` touch only the rows `a` and `b`, and `healthy` is the query's result without `id`.
+fn comes_and_goes(caches: &[(&str, &str)], [spoil, mend]: [&str; 2], (id, reason): (&str, &str), healthy: &str) {
+    let world = World::new();
+    let mut daemon = world.mirror(PART, &[]);
+    let caches: Vec<_> = caches.iter().map(|(mode, query)| (world.cache("part", mode, query), *mode)).collect();
+    world.all_follow(&caches, &[]);
+    let go_on_without_it = || {
+        world.sql("UPDATE part SET n = n + 1 WHERE id = 'c'");
+        for (Oracle { cache, query, .. }, _) in &caches {
+            lists(&world, cache, id, reason);
+            world.converges(&Oracle::new(cache, &format!("WITH part AS ({healthy}) {query}")));
+        }
+    };
+    world.sql(spoil);
+    go_on_without_it();
+
+    daemon.terminate();
+    daemon = world.run();
+    for (_, cache) in &caches {
+        let before = world.full_syncs(cache);
+        world.force_sync(cache);
+        eventually("a full sync", || holds(world.full_syncs(cache), |count| *count > before));
+    }
+    go_on_without_it();
+
+    world.sql(mend);
+    for (oracle, cache) in &caches {
+        world.converges(oracle);
+        eventually("it to clear", || holds(world.reaches(cache, "live"), |entry| entry["dead_letters"] == 0));
+    }
+    daemon.terminate();
+}
+
+#[test]
+fn the_id_index() {
+    let caches = [
+        ("direct", "SELECT * FROM part"),
+        ("reread", "SELECT id, n + 1 AS next FROM part"),
+        ("refresh", "SELECT lower(id) AS id, n FROM part"),
+    ];
+    let changes = ["UPDATE part SET id = 'index' WHERE id = 'a'", "UPDATE part SET id = 'z' WHERE id = 'index'"];
+    comes_and_goes(&caches, changes, ("index", "index"), "SELECT * FROM part WHERE id <> 'index'");
+}
+
+#[test]
+fn an_id_that_comes_twice() {
+    let caches = [("reread", "SELECT code AS id, n FROM part"), ("refresh", "SELECT upper(code) AS id, n FROM part")];
+    let changes = ["UPDATE part SET code = 'A' WHERE id = 'b'", "DELETE FROM part WHERE id = 'a'"];
+    comes_and_goes(&caches, changes, ("A", "more than once"), "SELECT * FROM part WHERE code <> 'A'");
+}
+
+#[test]
+fn a_row_whose_reread_raises_a_data_error() {
+    let caches = [("reread", "SELECT id, 60 / n AS share FROM part")];
+    let changes = ["UPDATE part SET n = n - 1 WHERE id < 'c'", "UPDATE part SET n = 5 WHERE id = 'a'"];
+    comes_and_goes(&caches, changes, ("a", "division by zero"), "SELECT * FROM part WHERE id <> 'a'");
+}
+
+#[test]
+fn a_row_that_is_too_large() {
+    let caches = [("direct", "SELECT * FROM part"), ("reread", "SELECT *, n + 1 AS next FROM part")];
+    let changes =
+        ["UPDATE part SET code = repeat('x', 32 << 20) WHERE id = 'a'", "UPDATE part SET code = 'x' WHERE id = 'a'"];
+    comes_and_goes(&caches, changes, ("a", "32 MiB"), "SELECT * FROM part WHERE id <> 'a'");
+}
+
+#[test]
+fn a_first_fill_lists_them_and_truncate_clears_them() {
+    let world = World::new();
+    let _daemon = world.mirror(&[PART, "INSERT INTO part VALUES ('index', 'A', 4)"].concat(), &[]);
+    world.register("part");
+    world.register_query("part", "coded", "SELECT code AS id FROM part");
+    lists(&world, "part", "index", "index");
+    lists(&world, "coded", "A", "more than once");
+    world.converges(&Oracle::new("coded", "SELECT code AS id FROM part WHERE code <> 'A'"));
+    assert!(world.cli(&["status"]).stdout.contains("more than once"));
+
+    world.sql("TRUNCATE part");
+    for cache in ["part", "coded"] {
+        eventually("it to clear", || holds(world.reaches(cache, "live"), |entry| entry["dead_letters"] == 0));
+    }
+}

@@ -1,0 +1,70 @@
+//! What identifies the rows of a query.
+
+use crate::fixtures::LIBRARY;
+use crate::support::{Oracle, World, equal, eventually, holds};
+
+#[test]
+fn key_columns_win_over_the_id_column() {
+    let world = World::new();
+    let _daemon = world.mirror(LIBRARY, &[]);
+    let keyed = |name, typed, columns: &[&str], query| {
+        world.register_with("book", &[("cache_name", name), ("key_columns", typed), ("query_source", query)]);
+        Oracle::new(name, query).keyed_by(columns)
+    };
+    let joined = "SELECT s.name, b.* FROM book b JOIN shelf s ON s.id = b.shelf_id";
+    let counted = "SELECT shelf_id, count(*) FROM book GROUP BY shelf_id";
+    let caches = [
+        (keyed("by_title", "title", &["title"], "SELECT * FROM book"), "reread"),
+        (keyed("as_typed", " Shelf_ID ,title ", &["shelf_id", "title"], joined), "reread"),
+        (keyed("by_group", "shelf_id", &["shelf_id"], counted), "reread"),
+        (keyed("two_tables", "name,id", &["name", "id"], joined), "refresh"),
+    ];
+    let changes = [
+        r#"UPDATE book SET title = 'a:b\ "{c}"' WHERE id = 1"#,
+        "UPDATE book SET shelf_id = 3 WHERE id IN (1, 3)",
+        "UPDATE shelf SET name = 'x:y' WHERE id = 3",
+        "DELETE FROM book WHERE id = 1",
+    ];
+    world.all_follow(&caches, &changes);
+
+    let rekeyed = Oracle::new("by_title", "TABLE book");
+    world.follows(&rekeyed, "UPDATE kv_cache_table SET key_columns = '' WHERE cache_name = 'by_title'");
+}
+
+#[test]
+fn a_result_without_an_id_names_the_fix() {
+    let world = World::new();
+    let _daemon = world.mirror(&[LIBRARY, "CREATE TABLE loose (n int)"].concat(), &[]);
+    world.register("loose");
+    world.register_query("book", "untitled", "SELECT title FROM book");
+    world.register_query("book", "twice", "SELECT * FROM book JOIN shelf ON shelf.id = shelf_id");
+    world.register_with("book", &[("key_columns", "isbn")]);
+    world.fails_with("loose", "key_columns");
+    world.fails_with("untitled", "key_columns");
+    world.fails_with("twice", "several columns named \"id\"");
+    world.fails_with("book", "isbn");
+}
+
+#[test]
+fn rows_with_a_null_id_are_skipped_and_counted() {
+    let world = World::new();
+    let schema = "
+        CREATE TABLE badge (id int UNIQUE, name text);
+        ALTER TABLE badge REPLICA IDENTITY FULL;
+        INSERT INTO badge VALUES (1, 'a'), (NULL, 'b'), (NULL, 'c');";
+    let _daemon = world.mirror(schema, &[]);
+    let caches = [
+        ("direct", "SELECT * FROM badge"),
+        ("reread", "SELECT id, upper(name) FROM badge"),
+        ("refresh", "SELECT id + 1 AS id, name FROM badge"),
+    ]
+    .map(|(mode, query)| (world.cache("badge", mode, query), mode));
+    for (_, name) in &caches {
+        eventually("the count", || equal(world.reaches(name, "live")["skipped_rows"].as_u64(), Some(2)));
+    }
+    let changes = ["UPDATE badge SET id = 2 WHERE name = 'b'", "UPDATE badge SET id = NULL WHERE name = 'a'"];
+    world.all_follow(&caches, &changes);
+    for (_, name) in &caches {
+        eventually("no dead letter", || holds(world.reaches(name, "live"), |entry| entry["dead_letters"] == 0));
+    }
+}

@@ -1,0 +1,111 @@
+//! A cache that must wait, for a commit to become visible or for its own query, holds up no other.
+
+use crate::fixtures::{LIBRARY, LINE, SHELVES_WITH_BOOKS};
+use crate::support::{Oracle, Postgres, Redis, World, equal, eventually, holds};
+
+/// `gated(x)` gives `x`, but only while the gate is open. A sequence shows its value to every snapshot.
+const GATE: &str = "
+    CREATE SEQUENCE gate;
+    CREATE FUNCTION gated(value text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
+    BEGIN
+        WHILE (SELECT last_value FROM gate) > 1 LOOP PERFORM pg_sleep(0.02); END LOOP;
+        RETURN value;
+    END $$;";
+const CLOSE: &str = "SELECT setval('gate', 2)";
+const OPEN: &str = "SELECT setval('gate', 1)";
+
+/// One cache in each mode, on a table of their own.
+fn bystanders(world: &World) -> [(Oracle, &'static str); 3] {
+    world.sql(LINE);
+    let caches = [
+        ("direct", "SELECT * FROM line"),
+        ("reread", "SELECT id, upper(name) FROM line"),
+        ("refresh", "SELECT id, rank() OVER (ORDER BY name), name FROM line"),
+    ]
+    .map(|(mode, query)| (world.cache("line", mode, query), mode));
+    world.all_follow(&caches, &[]);
+    caches
+}
+
+fn keep_flowing(world: &World, caches: &[(Oracle, &str)]) {
+    world.all_follow(caches, &["UPDATE line SET name = name || '+'"; 3]);
+}
+
+fn await_backend(world: &World, wait_event: &str) {
+    let sql = format!("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = '{wait_event}')");
+    eventually(wait_event, || equal(world.postgres.value(&sql), "t"));
+}
+
+#[test]
+fn a_commit_held_invisible_by_an_absent_standby_still_lands() {
+    let postgres = Postgres::new(&["synchronous_standby_names=absent", "synchronous_commit=local"]);
+    let world = World::on(postgres, Redis::new(&[]));
+    let _daemon = world.mirror(LIBRARY, &[Oracle::table("book")]);
+    let held = [
+        (world.cache("shelf", "shelves", SHELVES_WITH_BOOKS), "reread"),
+        (world.cache("book", "first", "SELECT * FROM book ORDER BY title LIMIT 1"), "refresh"),
+    ];
+    world.all_follow(&held, &[]);
+    let others = bystanders(&world);
+
+    let mut session = world.postgres.connect();
+    let commit = std::thread::spawn(move || {
+        session.batch_execute("SET synchronous_commit = on; UPDATE book SET shelf_id = 3, title = 'Aqua' WHERE id = 2")
+    });
+    await_backend(&world, "SyncRep");
+    eventually("the stream to bring it", || holds(world.row("book", "2").unwrap(), |row| row["title"] == "Aqua"));
+    assert_eq!(world.postgres.value("SELECT title FROM book WHERE id = 2"), "Red");
+    world.reaches("shelves", "behind");
+    keep_flowing(&world, &others);
+
+    // This ends the wait for the standby, not the commit.
+    world.sql("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+    commit.join().unwrap().unwrap();
+    world.all_follow(&held, &[]);
+    assert_eq!(world.row("shelves", "3").unwrap()["books"][0], "Aqua");
+    assert_eq!(world.full_syncs("shelves"), 1);
+}
+
+/// Stalls a dozen caches with this query, which is more than there are connections.
+fn slow_queries_delay_no_other_cache(query: &str, mode: &str) {
+    let world = World::new().with("WALCACHE_QUERY_TIMEOUT", "10m");
+    let _daemon = world.mirror(&[LIBRARY, GATE].concat(), &[]);
+    let slow: Vec<_> = (0..12).map(|number| (world.cache("book", &format!("slow{number}"), query), mode)).collect();
+    world.all_follow(&slow, &[]);
+    let others = bystanders(&world);
+
+    world.sql(CLOSE);
+    world.sql("UPDATE book SET title = 'stalled' WHERE id = 1");
+    await_backend(&world, "PgSleep");
+    keep_flowing(&world, &others);
+    world.settles(&world.cache("shelf", "newcomer", SHELVES_WITH_BOOKS));
+    world.sql("UPDATE book SET title = 'queued' WHERE id = 2");
+
+    world.sql(OPEN);
+    world.all_follow(&slow, &[]);
+}
+
+#[test]
+fn slow_rereads_delay_no_other_cache() {
+    slow_queries_delay_no_other_cache("SELECT id, gated(title) FROM book", "reread");
+}
+
+#[test]
+fn slow_refreshes_delay_no_other_cache() {
+    slow_queries_delay_no_other_cache("SELECT id, gated(title) FROM book ORDER BY id LIMIT 2", "refresh");
+}
+
+#[test]
+fn a_restart_does_not_lose_queued_rereads() {
+    let world = World::new();
+    let daemon = world.mirror(&[LIBRARY, GATE].concat(), &[Oracle::table("book")]);
+    let slow = world.cache("book", "slow", "SELECT id, gated(title) FROM book");
+    world.settles(&slow);
+    world.sql(CLOSE);
+    world.follows(&Oracle::table("book"), "UPDATE book SET title = 'checkpointed' WHERE id = 1");
+    daemon.kill();
+
+    world.sql(OPEN);
+    let _daemon = world.run();
+    world.settles(&slow);
+}

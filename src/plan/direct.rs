@@ -28,7 +28,9 @@ pub fn sources(query: &Query, links: &Links<'_>, key: &[usize], catalog: &Catalo
     };
     let plain = links.output.list.iter().zip(&catalog.output).map(|((name, term), (label, type_oid))| {
         let column = table.column(&term.as_ref()?.column)?;
-        (name.as_ref() == Some(label) && column.type_oid == *type_oid).then_some(column.name.as_str())
+        // Postgres describes a domain by its base type.
+        (name.as_ref() == Some(label) && catalog.base_type(column.type_oid)?.oid == *type_oid)
+            .then_some(column.name.as_str())
     });
     let all_plain = select.projection.iter().all(is_column) && links.output.list.len() == catalog.output.len();
     let mut columns: Vec<_> = plain.collect::<Option<_>>().filter(|_| all_plain).ok_or("selects an expression")?;

@@ -86,7 +86,7 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<Findings, String> {
 
     let mut findings = Findings::default();
     for text in texts {
-        for call in calls(text) {
+        for call in calls(text, catalog) {
             let candidates: Vec<_> = catalog.routines.iter().filter(|routine| call.could_be(routine)).collect();
             candidates.into_iter().try_for_each(|routine| findings.note(routine, call.arguments))?;
         }
@@ -153,7 +153,7 @@ impl Call {
     }
 }
 
-fn calls(text: &Text) -> Vec<Call> {
+fn calls(text: &Text, catalog: &Catalog) -> Vec<Call> {
     let mut found = Calls(Vec::new());
     match &text.tree {
         Some(tree) => _ = Query::visit(tree, &mut found),
@@ -162,9 +162,8 @@ fn calls(text: &Text) -> Vec<Call> {
                 |at: usize, back: usize| at.checked_sub(back).and_then(|at| text.tokens.get(at)).unwrap_or(&Token::EOF);
             for (at, name) in text.tokens.iter().enumerate().filter_map(|(at, token)| Some((at, word(token)?))) {
                 let qualified = *token(at, 1) == Token::Period;
-                // After these, a name with a parenthesis is an alias with its columns.
-                let is_alias = *token(at, 1) == Token::RParen || is_keyword(token(at, 1), &["as", "with", "recursive"]);
-                let is_call = *token(at + 1, 0) == Token::LParen && !is_alias;
+                let is_call = *token(at + 1, 0) == Token::LParen
+                    && !is_alias(&text.tokens[..at], &text.tokens[at + 1..], catalog);
                 let schema = word(token(at, 2)).filter(|_| qualified && is_call);
                 if is_call || qualified {
                     found.0.push(Call {
@@ -177,6 +176,38 @@ fn calls(text: &Text) -> Vec<Call> {
         }
     }
     found.0
+}
+
+/// Whether the name between these tokens, which has a parenthesis after it, is an alias or a CTE with its columns.
+fn is_alias(before: &[Token], after: &[Token], catalog: &Catalog) -> bool {
+    let mut rest = after.iter().skip(1).skip_while(|token| matches!(token, Token::Word(_) | Token::Comma));
+    if rest.next() != Some(&Token::RParen) {
+        return false;
+    }
+    match before {
+        [.., last] if is_keyword(last, &["as", "with", "recursive"]) => true,
+        // An expression follows `DISTINCT ON (...)` and `OPERATOR(...)`.
+        [.., Token::RParen] => {
+            let mut depth = 0;
+            let opening = before.iter().rposition(|token| {
+                depth += i32::from(*token == Token::RParen) - i32::from(*token == Token::LParen);
+                depth == 0
+            });
+            opening.and_then(|at| before[..at].last()).is_some_and(|token| !is_keyword(token, &["on", "operator"]))
+        }
+        // A function has `AS (` after it too, but then columns follow.
+        [.., Token::Comma] => {
+            let mut rest = rest.filter(|token| !is_keyword(token, &["not", "materialized"]));
+            rest.next().is_some_and(|token| is_keyword(token, &["as"]))
+                && rest.next() == Some(&Token::LParen)
+                && rest.next().is_some_and(|token| is_keyword(token, &["select", "with", "table"]))
+        }
+        [.., introducer, table] => {
+            (matches!(introducer, Token::Comma | Token::Period) || is_keyword(introducer, &["from", "join", "only"]))
+                && word(table).is_some_and(|name| catalog.tables_read().any(|read| read.name == name))
+        }
+        _ => false,
+    }
 }
 
 struct Calls(Vec<Call>);

@@ -1,7 +1,7 @@
 //! From a [`Target`] to a logged-in session, of either kind: the choice of server, TLS and the start-up settings.
 
 mod link;
-mod refusal;
+pub(super) mod refusal;
 
 use tokio::net::lookup_host;
 use tokio::time::timeout;

@@ -51,7 +51,7 @@ impl Stream {
         let Session { client, driver, link, route } = Box::pin(handshake::open(target, &purpose)).await?;
         let identity = within(COMMAND_TIMEOUT, async {
             tokio::select! {
-                identity = identify(&client) => identity,
+                identity = identify(&client) => identity.map_err(handshake::refusal::not_a_walsender),
                 ended = driver => Err(ended.map_or_else(Error::from, |()| lost("it was closed"))),
             }
         });

@@ -19,6 +19,15 @@ pub(super) fn setting_ignored(name: &str) -> Error {
     Error::session(format_args!("the server ignored the start-up setting {name}")).fix(BYPASS_POOLER)
 }
 
+/// A pooler that is told to ignore `replication` lends an ordinary session, which knows no replication command.
+pub(in crate::postgres) fn not_a_walsender(error: Error) -> Error {
+    if error.is("42601") {
+        error.context("the server gave no replication connection").fix(BYPASS_POOLER)
+    } else {
+        error
+    }
+}
+
 /// Adds the fix to a failed login. Only a server that is starting or full is worth simply asking again.
 pub(super) fn explain(mut error: Error, target: &Target) -> Error {
     let (role, database) = (escape_identifier(target.user()), escape_identifier(target.database()));

@@ -184,8 +184,8 @@ impl Planner {
     async fn find_publication(&self, worker: &Worker) -> Result<Publication> {
         let found = publication::find_again(worker, &self.context.config.publication).await?;
         found
-            .filter(|found| found.oid == self.publication.oid)
-            .ok_or_else(|| Error::new(Scope::Gap, "the publication was dropped"))
+            .filter(|found| found.generation == self.publication.generation)
+            .ok_or_else(|| Error::new(Scope::Gap, "the publication was dropped, or its partitions changed"))
     }
 
     fn assign_names(&mut self) -> Refusals {

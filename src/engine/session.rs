@@ -124,7 +124,7 @@ async fn connect(
     worker.finish(prepared).await?;
     // Before the slot, or decoding would fail.
     let publication = publication::find_or_create(control.client(), config).await?;
-    origin.publication = publication.oid;
+    origin.publication = publication.generation;
     daemon.await_mailbox().await;
     let (mut writer, mut state) = Writer::claim(config, reader.clone(), &daemon.process).await?;
     writer.set_origin(&origin);
@@ -151,7 +151,8 @@ async fn connect(
                 tracing::warn!("cannot resume, as {reason}; every cache gets a full sync");
             }
             state.records.values_mut().for_each(|record| (record.needs_sync, record.read_ahead) = (true, 0));
-            Checkpoint { lsn: now.flushed, last_commit: (Lsn::ZERO, now.at), ..Checkpoint::default() }
+            // Past whatever caused the gap, also if that commit was not flushed yet.
+            Checkpoint { lsn: control.marker().await?, last_commit: (Lsn::ZERO, now.at), ..Checkpoint::default() }
         }
     };
     let start = match (checkpoint.last_commit.0, confirmed) {
@@ -239,7 +240,7 @@ fn resumable(state: &State, origin: &Origin, confirmed: Option<Lsn>, flushed: Ls
         _ if (&stored.system, &stored.database, &stored.slot) != (&origin.system, &origin.database, &origin.slot) => {
             Err("Redis was filled from another database or slot")
         }
-        _ if stored.publication != origin.publication => Err("the publication was replaced"),
+        _ if stored.publication != origin.publication => Err("the publication was replaced, or its partitions changed"),
         Some(confirmed) if confirmed > checkpoint.lsn => Err("the slot is past the checkpoint in Redis"),
         _ if checkpoint.lsn > flushed => Err("Postgres has gone back to an earlier point"),
         Some(_) => Ok(checkpoint),

@@ -20,7 +20,10 @@ const ALL_OPERATIONS: &str = "publish = 'insert, update, delete, truncate'";
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub(crate) struct Publication {
-    pub oid: Oid,
+    oid: Oid,
+    /// Changes when a running stream can no longer follow it: if it is replaced, or, on Postgres 14, if partitions come
+    /// to or leave a published table. That walsender never looks again at where a table that it has met belongs.
+    pub generation: u32,
     /// As SQL names it.
     name: String,
     pub ours: bool,
@@ -66,6 +69,11 @@ const MEMBERS: &str = "
 pub(crate) type Members = HashMap<Oid, Member>;
 
 const FIND: &str = "SELECT json_build_object('oid', p.oid::int8, 'name', quote_ident(pubname), 'via_root', pubviaroot,
+                   'generation', (p.oid::int8 + (
+                       SELECT coalesce(sum(hashtext(concat(inhrelid, ':', i.xmin))), 0) FROM pg_inherits i
+                       WHERE current_setting('server_version_num')::int < 150000 AND EXISTS (
+                           SELECT FROM pg_partition_ancestors(inhparent) WHERE puballtables AND pubviaroot
+                               OR relid IN (SELECT prrelid FROM pg_publication_rel WHERE prpubid = p.oid)))) & 4294967295,
                    'ours', obj_description(p.oid, 'pg_publication') IS NOT DISTINCT FROM $2,
                    'all_operations', pubinsert AND pubupdate AND pubdelete AND pubtruncate, 'version', p.xmin::text,
                    'listing', (SELECT concat(count(*), ':', sum(objid::int8)) FROM pg_depend

@@ -69,15 +69,33 @@ fn a_composite_gains_an_attribute() {
     show_in("item", ITEM, &changes);
 }
 
+const ATTACH: &str = "CREATE TABLE top (LIKE item INCLUDING ALL); INSERT INTO top VALUES (21, 'd');
+                      ALTER TABLE item ATTACH PARTITION top FOR VALUES FROM (20) TO (30)";
+
+fn partitions_come_and_go(schema: &str) {
+    let (world, daemon) =
+        show_in("item", schema, &[ATTACH, "DROP TABLE top", "ALTER TABLE item DETACH PARTITION high"]);
+    world.sql("UPDATE high SET name = 'not ours'; UPDATE low SET name = 'ours'");
+    world.recovers("item", &both_modes("item"));
+    daemon.terminate();
+    world.sql(ATTACH);
+    let _daemon = world.run();
+    world.recovers("item", &both_modes("item"));
+}
+
 #[test]
-fn a_partition_is_attached_detached_or_dropped() {
-    let changes = [
-        "CREATE TABLE top (LIKE item); INSERT INTO top VALUES (21, 'd');
-         ALTER TABLE item ATTACH PARTITION top FOR VALUES FROM (20) TO (30)",
-        "ALTER TABLE item DETACH PARTITION high",
-        "DROP TABLE top",
-    ];
-    show_in("item", PARTITIONED, &changes);
+fn partitions_come_and_go_on_our_publication() {
+    partitions_come_and_go(PARTITIONED);
+}
+
+#[test]
+fn partitions_come_and_go_under_a_published_parent() {
+    partitions_come_and_go(&published(PARTITIONED, "TABLE item"));
+}
+
+#[test]
+fn partitions_come_and_go_under_their_roots_name() {
+    partitions_come_and_go(&published(PARTITIONED, "ALL TABLES WITH (publish_via_partition_root)"));
 }
 
 const CHANGED_WHILE_DETACHED: &str = "ALTER TABLE item DETACH PARTITION low; UPDATE low SET name = 'unseen';

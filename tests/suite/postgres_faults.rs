@@ -217,7 +217,8 @@ fn copy_slot(world: &World, standby: &Postgres) -> bool {
         let mut session = standby.connect();
         eventually("the slot to be copied", || {
             // The first copy lasts only once the slot has caught up with what the standby keeps.
-            world.sql("SELECT pg_current_xact_id(), pg_log_standby_snapshot()");
+            world.sql("SELECT pg_log_standby_snapshot()");
+            world.sql("SELECT pg_logical_emit_message(true, 'test', 'flush')");
             world.slot_catches_up();
             await_replay(world, standby);
             session.batch_execute("SELECT pg_sync_replication_slots()").unwrap();

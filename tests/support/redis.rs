@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
+use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
 use redis::{Client, Commands, Connection, FromRedisValue, RedisResult};
 use tempfile::TempDir;
@@ -85,7 +86,11 @@ impl Redis {
     pub fn with<T>(&self, action: impl FnOnce(&mut Connection) -> RedisResult<T>) -> RedisResult<T> {
         let mut session = self.session.lock();
         let mut connection = session.take().map_or_else(|| self.try_connect(), Ok)?;
-        let result = action(&mut connection)?;
+        // The exit of another test's child would interrupt a read that has a timeout.
+        let mask = SigSet::from(Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK).unwrap();
+        let result = action(&mut connection);
+        mask.thread_set_mask().unwrap();
+        let result = result?;
         *session = Some(connection);
         Ok(result)
     }

@@ -98,7 +98,10 @@ impl Sync {
     /// Waits out the transactions that are writing to the tables now: their rows may be in neither stream nor snapshot.
     async fn await_writers(&self) -> Result<()> {
         let tables: Vec<_> = self.plan.sources.iter().map(|source| source.table).collect();
-        let mut writers = if tables.is_empty() { Vec::new() } else { self.context.control.writers(&tables).await? };
+        if tables.is_empty() {
+            return Ok(());
+        }
+        let mut writers = self.context.control.writers(&tables).await?;
         for round in 0.. {
             if writers.is_empty() {
                 break;
@@ -109,7 +112,7 @@ impl Sync {
             let still = self.context.control.writers(&tables).await?;
             writers.retain(|writer| still.contains(writer));
         }
-        Ok(())
+        self.context.control.reload_publications().await
     }
 
     /// Sends the query's rows. Also says whether the cache had any before.

@@ -147,6 +147,19 @@ impl Control {
         Ok(promptly(self.connection.query_typed_one(sql, &[(&pid, Type::INT4)])).await?.try_get(0)?)
     }
 
+    /// Makes the walsender look again at which tables are published.
+    ///
+    /// Before the minor releases of May 2025, a transaction that was writing to a table while it got published left the
+    /// walsender believing that it is not, for good. Publishing any other table clears that belief.
+    pub async fn reload_publications(&self) -> Result<()> {
+        let sql = "DO $$ DECLARE version int := current_setting('server_version_num'); BEGIN
+            IF version % 100 < (ARRAY[18, 13, 9, 5])[version / 10000 - 13] AND has_database_privilege(current_database(), 'CREATE') THEN
+                EXECUTE format('CREATE SCHEMA %1$I; CREATE TABLE %1$I.t (); CREATE PUBLICATION %1$I FOR TABLE %1$I.t;
+                                DROP PUBLICATION %1$I; DROP SCHEMA %1$I CASCADE', 'walcache ' || pg_backend_pid());
+            END IF; END $$";
+        promptly(self.connection.batch_execute(sql)).await
+    }
+
     /// The open transactions that may have written to any of `tables`.
     pub async fn writers(&self, tables: &[u32]) -> Result<Vec<String>> {
         // By transaction id, which stays the same when a transaction is prepared.

@@ -42,3 +42,17 @@ fn a_removed_cache_leaves_the_publication() {
     world.sql("DELETE FROM kv_cache_table");
     eventually("the table to leave the publication", || equal(is_published(&world, "line"), "f"));
 }
+
+#[test]
+fn a_table_that_was_being_written_while_it_got_published_goes_on_streaming() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[]);
+    let mut writer = world.postgres.connect();
+    writer.batch_execute("BEGIN; INSERT INTO line VALUES (3, 'east')").unwrap();
+    world.register("line");
+    eventually("the table to be published", || equal(is_published(&world, "line"), "t"));
+    world.reaches("line", "syncing");
+    writer.batch_execute("INSERT INTO line VALUES (4, 'west'); COMMIT").unwrap();
+    world.settles(&line());
+    world.follows(&line(), "UPDATE line SET name = 'hall'");
+}

@@ -214,14 +214,12 @@ fn await_replay(world: &World, standby: &Postgres) {
 fn copy_slot(world: &World, standby: &Postgres) -> bool {
     let can = standby.major_version() >= 17;
     if can {
-        let mut session = standby.connect();
         eventually("the slot to be copied", || {
-            // The first copy lasts only once the slot has caught up with what the standby keeps.
-            world.sql("SELECT pg_log_standby_snapshot()");
-            world.sql("SELECT pg_logical_emit_message(true, 'test', 'flush')");
+            // A copy is refused until the slot is past the last transaction id, so this flushes without taking one.
+            world.sql("SELECT pg_log_standby_snapshot(), pg_logical_emit_message(false, 'test', '', flush => true)");
             world.slot_catches_up();
             await_replay(world, standby);
-            session.batch_execute("SELECT pg_sync_replication_slots()").unwrap();
+            standby.sql("SELECT pg_sync_replication_slots()");
             holds(standby.rows("SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary").len(), |&n| n == 1)
         });
     }

@@ -2,11 +2,11 @@
 
 use sqlparser::ast::{
     BinaryOperator, Distinct, Expr, GroupByExpr, InTarget, Query, Select, SelectItem, SetExpr, TableFactor,
-    TableInheritance, UnaryOperator, Value, visit_expressions,
+    TableInheritance, UnaryOperator, Value,
 };
 
 use super::catalog::{Catalog, Class, Kind, Table};
-use super::links::{Links, operands};
+use super::links::{Links, each_expr, operands};
 use super::text::ident;
 use super::trace::inputs;
 use super::{Filter, Follow, Projection, Source};
@@ -70,14 +70,12 @@ fn plain_select(query: &Query) -> Option<(&Select, bool)> {
     let [from] = &select.from[..] else { return None };
     let TableFactor::Table { alias, args: None, inheritance, .. } = &from.relation else { return None };
     // A function in `ORDER BY` could multiply the rows.
-    let sorts_by_function = visit_expressions(&query.order_by, |expr| match expr {
-        Expr::Function(_) => std::ops::ControlFlow::Break(()),
-        _ => std::ops::ControlFlow::Continue(()),
-    });
+    let mut sorts_by_function = false;
+    each_expr(&query.order_by, |expr| sorts_by_function |= matches!(expr, Expr::Function(_)));
     let is_plain = query.with.is_none()
         && query.limit_clause.is_none()
         && query.fetch.is_none()
-        && sorts_by_function.is_continue()
+        && !sorts_by_function
         && from.joins.is_empty()
         && alias.as_ref().is_none_or(|alias| alias.columns.is_empty())
         && matches!(select.distinct, None | Some(Distinct::All))

@@ -5,12 +5,13 @@
 
 use std::ops::ControlFlow;
 
-use sqlparser::ast::{AccessExpr, Expr, FunctionArguments, ObjectName, Query, TableFactor, Visit, Visitor};
+use sqlparser::ast::{AccessExpr, Expr, FunctionArguments, ObjectName, TableFactor, Visitor};
 use sqlparser::tokenizer::Token;
 
 use super::catalog::{Catalog, FIRST_USER_OID, Routine, Volatility};
 use super::secrets;
 use super::text::{Text, ident, is_keyword, word};
+use super::visit::visit;
 
 /// Built-in `STABLE` functions that depend only on settings that walcache fixes. A name that ends in `*` is a stem.
 const SETTLED: &[&str] = &[
@@ -156,7 +157,7 @@ impl Call {
 fn calls(text: &Text, catalog: &Catalog) -> Vec<Call> {
     let mut found = Calls(Vec::new());
     match &text.tree {
-        Some(tree) => _ = Query::visit(tree, &mut found),
+        Some(tree) => _ = visit(&**tree, &mut found),
         None => {
             let token =
                 |at: usize, back: usize| at.checked_sub(back).and_then(|at| text.tokens.get(at)).unwrap_or(&Token::EOF);

@@ -21,6 +21,7 @@ use super::catalog::{Catalog, Class, Kind, Oid, Table};
 use super::guard::path;
 use super::scope::{Columns, Namespace, Scope, Term};
 use super::text::{Text, ident};
+use super::visit::visit;
 
 /// A CTE is walked anew for each use, which could take for ever.
 const MAX_STEPS: usize = 2000;
@@ -132,8 +133,8 @@ impl<Q: FnMut(&Query) -> Walked<()>, E: FnMut(&Expr)> Visitor for Shallow<Q, E> 
     }
 }
 
-fn each_expr(node: &impl Visit, on_expr: impl FnMut(&Expr)) {
-    _ = node.visit(&mut Shallow { depth: 0, on_query: |_: &Query| Ok(()), on_expr });
+pub fn each_expr(node: &impl Visit, on_expr: impl FnMut(&Expr)) {
+    _ = visit(node, &mut Shallow { depth: 0, on_query: |_: &Query| Ok(()), on_expr });
 }
 
 struct AllMet<'a>(&'a HashSet<*const TableFactor>);
@@ -149,7 +150,7 @@ impl Visitor for AllMet<'_> {
 impl Walk<'_> {
     fn whole(&mut self, query: &Query) -> Walked<Columns> {
         let columns = self.query(query, Around::default())?;
-        match query.visit(&mut AllMet(&self.met)) {
+        match visit(query, &mut AllMet(&self.met)) {
             ControlFlow::Break(()) => Err("names a table where it cannot be followed, such as in an unused CTE"),
             ControlFlow::Continue(()) => Ok(columns),
         }
@@ -157,7 +158,7 @@ impl Walk<'_> {
 
     fn subqueries(&mut self, node: &impl Visit, around: Around<'_>) -> Walked<()> {
         let on_query = |query: &Query| self.query(query, around).map(drop);
-        node.visit(&mut Shallow { depth: 0, on_query, on_expr: |_: &Expr| () }).break_value().map_or(Ok(()), Err)
+        visit(node, &mut Shallow { depth: 0, on_query, on_expr: |_: &Expr| () }).break_value().map_or(Ok(()), Err)
     }
 
     fn query(&mut self, query: &Query, around: Around<'_>) -> Walked<Columns> {

@@ -16,6 +16,7 @@ mod statements;
 mod tests;
 pub mod text;
 mod trace;
+mod visit;
 
 use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};

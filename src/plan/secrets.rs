@@ -4,13 +4,14 @@ use std::ops::ControlFlow::{self, Break, Continue};
 
 use sqlparser::ast::{
     AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, JoinConstraint, Query, Select,
-    SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visit, Visitor,
+    SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visitor,
 };
 
 use super::catalog::{Catalog, Table};
 use super::guard::path;
 use super::links::join_parts;
 use super::text::{Text, ident, is_keyword, word};
+use super::visit::visit;
 
 const USERS: &str = "directus_users";
 const SECRETS: [&str; 4] = ["password", "token", "tfa_secret", "auth_data"];
@@ -25,9 +26,7 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<(), String> {
     for text in texts.iter().filter(|text| text.tokens.iter().any(|token| word(token).as_deref() == Some(USERS))) {
         let mut search = Search { users, scopes: Vec::new(), tests_existence: None, qualifier: None, occurrences: 0 };
         let found = match &text.tree {
-            Some(tree) if !text.tokens.iter().any(|token| is_keyword(token, &["table"])) => {
-                Query::visit(tree, &mut search)
-            }
+            Some(tree) if !text.tokens.iter().any(|token| is_keyword(token, &["table"])) => visit(&**tree, &mut search),
             _ => Break(unreadable()),
         };
         occurrences += search.occurrences;

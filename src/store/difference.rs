@@ -66,7 +66,7 @@ impl<'a> Difference<'a> {
                 let mut values = space.row_command(on_keys, on_fields);
                 let mut index = cmd(on_index).arg(&space.index).take();
                 let (mut count, mut bytes) = (0, 0);
-                while count < PAGE && bytes < 1 << 18 {
+                while count < PAGE && bytes < 1 << 16 {
                     let Some((row, _)) = rows.find(|(row, _)| row.exists() == exists) else { break };
                     space.push_key(&mut values, row.id, &mut scratch);
                     values.arg(exists.then_some(row.json));

@@ -10,7 +10,7 @@
 //! ```
 //!
 //! A row that outgrows its place moves to its section's room, and a section that outgrows its room moves to the
-//! document's. Only when that is used up, or padding passes a third, is the string written anew.
+//! document's. The last section, and the string, simply grow. Only when padding passes a third is it written anew.
 //!
 //! Invariant: a string that received every [`Update`] equals [`Document::whole`], byte for byte.
 

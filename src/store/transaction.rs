@@ -1,17 +1,25 @@
-//! One `MULTI`/`EXEC`, sent in parts so that a large one is never in memory twice.
+//! One `MULTI`/`EXEC`, sent in parts. Redis reads one while the next is built, and a large one is never in memory twice.
 
+use std::collections::VecDeque;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
 use redis::{Arg, Cmd, Pipeline, Value, cmd};
 
 use super::link::{Link, parse};
 use crate::error::Result;
 
-const PART_BYTES: usize = 2 << 20;
+const PART_BYTES: usize = 64 << 10;
+/// Past this much, or so many parts, that Redis has not answered, the next part waits.
+const WINDOW: (usize, usize) = (2 << 20, 32);
 
 pub(super) struct Transaction<'a> {
     link: &'a Link,
     part: Pipeline,
     part_bytes: usize,
     total_bytes: usize,
+    /// The parts on their way, each with its size.
+    sent: VecDeque<(usize, MaybeDone<BoxFuture<'a, Result<Vec<Value>>>>)>,
     /// How many commands it holds.
     pub len: usize,
 }
@@ -20,7 +28,7 @@ impl<'a> Transaction<'a> {
     pub fn new(link: &'a Link) -> Self {
         let mut part = Pipeline::new();
         part.add_command(cmd("MULTI"));
-        Self { link, part, part_bytes: 0, total_bytes: 0, len: 0 }
+        Self { link, part, part_bytes: 0, total_bytes: 0, sent: VecDeque::new(), len: 0 }
     }
 
     pub async fn push(&mut self, command: Cmd) -> Result<()> {
@@ -29,16 +37,37 @@ impl<'a> Transaction<'a> {
         self.part.add_command(command);
         self.len += 1;
         if self.part_bytes > PART_BYTES {
-            self.send(0).await?;
+            self.send(0).await;
+            tokio::task::yield_now().await;
+            while self.unanswered() > WINDOW.0 || self.sent.len() >= WINDOW.1 {
+                self.receive(0).await?;
+            }
         }
         Ok(())
     }
 
-    /// Sends what is collected, and returns the last `keep` replies. The others only say that a command is queued.
-    async fn send(&mut self, keep: usize) -> Result<Vec<Value>> {
-        self.total_bytes += self.part_bytes;
-        let allowance = std::mem::take(&mut self.part_bytes) + if keep > 0 { self.total_bytes / 50 } else { 0 };
-        let mut replies = self.link.send(&std::mem::take(&mut self.part), allowance).await?;
+    fn unanswered(&self) -> usize {
+        self.sent.iter().map(|(bytes, _)| bytes).sum()
+    }
+
+    /// Hands what is collected to the connection. It may take as long to answer as `extra` more bytes would.
+    async fn send(&mut self, extra: usize) {
+        let (link, part, bytes) = (self.link, std::mem::take(&mut self.part), std::mem::take(&mut self.part_bytes));
+        self.total_bytes += bytes;
+        let allowance = self.unanswered() + bytes + extra;
+        // The first poll puts it in the connection's queue, which is longer than the window. That fixes the order,
+        // provided the runtime does not put the poll off for fairness.
+        let mut replies =
+            maybe_done(tokio::task::unconstrained(async move { link.send(&part, allowance).await }).boxed());
+        _ = futures_util::poll!(&mut replies);
+        self.sent.push_back((bytes, replies));
+    }
+
+    /// Awaits the oldest part, and returns its last `keep` replies. The others only say that a command is queued.
+    async fn receive(&mut self, keep: usize) -> Result<Vec<Value>> {
+        let Some((_, mut replies)) = self.sent.pop_front() else { return Ok(Vec::new()) };
+        (&mut replies).await;
+        let mut replies = std::pin::Pin::new(&mut replies).take_output().transpose()?.unwrap_or_default();
         let kept = replies.split_off(replies.len().saturating_sub(keep));
         replies.into_iter().try_for_each(parse::<()>)?;
         Ok(kept)
@@ -49,7 +78,11 @@ impl<'a> Transaction<'a> {
     pub async fn execute(mut self, after: &[Cmd]) -> Result<(Option<Vec<Value>>, Vec<Value>)> {
         self.part.add_command(cmd("EXEC"));
         after.iter().for_each(|command| _ = self.part.add_command(command.clone()));
-        let mut replies = self.send(after.len() + 1).await?;
+        self.send(self.total_bytes / 50).await;
+        while self.sent.len() > 1 {
+            self.receive(0).await?;
+        }
+        let mut replies = self.receive(after.len() + 1).await?;
         let after = replies.split_off(1.min(replies.len()));
         match replies.pop().unwrap_or_default() {
             Value::Array(results) => Ok((Some(results), after)),

@@ -17,6 +17,8 @@ const MERGE_GAP: usize = 64;
 const MIN_SPARE: usize = 256;
 /// Waste up to this size is never a reason to rewrite.
 const NEGLIGIBLE: usize = 1024;
+/// The most that the last section, or the string, grows by beyond what it needs.
+const MAX_STEP: usize = 128 * 1024;
 const MAX_PIECE: usize = 1024 * 1024;
 static SPACES: [u8; 64 * 1024] = [b' '; 64 * 1024];
 
@@ -97,7 +99,13 @@ impl Layout {
             rows.growth = 0;
             return self.append(section, json_bytes / 16);
         };
-        if rows.bytes().len() > place.room {
+        let is_last = place.closing_brace() + 1 == self.free;
+        if rows.bytes().len() > place.room && is_last && rows.bytes().len() < json_bytes + json_bytes / 8 {
+            let brace = place.closing_brace();
+            place.room = rows.bytes().len() + (json_bytes / 16).min(MAX_STEP);
+            self.free = place.closing_brace() + 1;
+            self.changes.extend([brace..brace + 1, place.closing_brace()..self.free]);
+        } else if rows.bytes().len() > place.room {
             rows.compact();
             // Staying with hardly any room would mean compacting again at once.
             if rows.bytes().len() + json_bytes / 8 > place.room {
@@ -138,9 +146,12 @@ impl Document {
             }
         }
         let json_bytes = self.foreign.bytes.len() + layout.placed_bytes;
-        let fits = layout.is_patchable && layout.free < layout.len;
+        if layout.is_patchable && layout.free >= layout.len {
+            let len = layout.free + (json_bytes / 16).min(MAX_STEP) + MIN_SPARE;
+            layout.changes.push(std::mem::replace(&mut layout.len, len) - 1..len);
+        }
         let is_wasteful = layout.len > json_bytes + json_bytes / 2 + NEGLIGIBLE;
-        if !fits || is_wasteful || layout.plan_patches() > layout.len / 2 + NEGLIGIBLE {
+        if !layout.is_patchable || is_wasteful || layout.plan_patches() > layout.len / 2 + NEGLIGIBLE {
             self.lay_out();
             Update::Rewrite
         } else if layout.patches.is_empty() {
@@ -151,7 +162,7 @@ impl Document {
         }
     }
 
-    /// The `SETRANGE` offsets and bytes of the last settle, in order. They never change the string's length.
+    /// The `SETRANGE` offsets and bytes of the last settle, in order. The last may lengthen the string.
     pub fn patches(&self) -> impl Iterator<Item = (usize, &[u8])> {
         let mut bytes = self.layout.patch_bytes.as_slice();
         self.layout.patches.iter().map_while(move |patch| Some((patch.start, bytes.split_off(..patch.len())?)))
@@ -174,7 +185,8 @@ impl Document {
 
     fn lay_out(&mut self) {
         let mut shown: Vec<_> = self.sections.values_mut().filter(|section| section.label.is_some()).collect();
-        shown.sort_unstable_by(|a, b| a.label.cmp(&b.label));
+        // The last section can grow in place, so that is the one that has grown most.
+        shown.sort_unstable_by(|a, b| (a.rows.growth, &a.label).cmp(&(b.rows.growth, &b.label)));
         let json_bytes: usize = shown.iter().map(|section| section.json_bytes()).sum();
         let growth: usize = shown.iter().map(|section| section.rows.growth).sum();
         // Sections that grew share some more room, by how much they grew, so that they all run out together.

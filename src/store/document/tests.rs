@@ -34,6 +34,8 @@ impl Stored {
         let update = self.document.settle();
         assert_eq!(self.document.patches().next().is_some(), update == Update::Patch);
         for (offset, bytes) in self.document.patches() {
+            assert!(offset <= self.string.len(), "Redis would fill the gap with zeros");
+            self.string.resize(self.string.len().max(offset + bytes.len()), 0);
             self.string[offset..][..bytes.len()].copy_from_slice(bytes);
             self.sent_bytes += bytes.len();
         }

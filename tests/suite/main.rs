@@ -4,6 +4,7 @@
 mod support;
 
 mod atomicity;
+mod chaos;
 mod dead_letters;
 mod encoder;
 mod events;

@@ -1,0 +1,52 @@
+//! Faults under load, while a reader checks the guarantees: at random here, and one by one in [`named`].
+
+mod faults;
+mod load;
+mod named;
+mod reader;
+mod rig;
+
+use fastrand::Rng;
+
+use self::faults::{ALL, Fault};
+use self::rig::Rig;
+use crate::support::seed;
+
+fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.trim().parse().unwrap_or_else(|_| panic!("{name} is a number")))
+}
+
+/// Up to `most` faults, each to strike while walcache still recovers from the one before.
+fn pick(rng: &mut Rng, most: usize) -> Vec<Fault> {
+    let count = rng.usize(1..=most);
+    let weighted: Vec<_> = ALL.iter().flat_map(|&fault| std::iter::repeat_n(fault, fault.weight)).collect();
+    let mut picks = std::iter::repeat_with(|| weighted[rng.usize(..weighted.len())]).peekable();
+    match picks.next_if(|first| !first.mixes) {
+        Some(alone) => vec![alone],
+        None => picks.filter(|fault| fault.mixes).take(count).collect(),
+    }
+}
+
+/// `scripts/chaos` runs this for longer.
+#[test]
+fn random_faults_under_random_load() {
+    let (faults, worlds) = (setting("WALCACHE_CHAOS_FAULTS", 20), setting("WALCACHE_CHAOS_WORLDS", 2));
+    let first_seed = seed();
+    std::thread::scope(|scope| {
+        for world in 0..worlds {
+            let seed = first_seed.wrapping_add(world as u64);
+            let mut left = (faults + world) / worlds;
+            let rounds = move |rig: &mut Rig| {
+                let mut rng = Rng::with_seed(seed);
+                while left > 0 {
+                    let round = pick(&mut rng, left.min(3));
+                    left -= round.len();
+                    rig.survives(&round);
+                }
+            };
+            let thread = std::thread::Builder::new().name(format!("seed {seed}"));
+            thread.spawn_scoped(scope, move || Rig::hasty(seed, rounds)).unwrap();
+        }
+    });
+    println!("survived {faults} faults");
+}

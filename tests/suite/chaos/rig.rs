@@ -1,0 +1,179 @@
+//! A daemon behind two proxies, with load and a reader, and the check that follows every fault.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::faults::Fault;
+use super::load::{self, CACHES, SCHEMA, TOUCH_ALL, UNWATCHED, oracles};
+use super::reader::Reader;
+use crate::fixtures::during;
+use crate::support::{
+    DEADLINE, Postgres, Process, Proxy, Redis, Walcache, World, eventually, eventually_within, holds,
+};
+
+/// Redis loads a dump slowly, and answers `LOADING` meanwhile.
+const REDIS_ARGUMENTS: &[&str] = &["--key-load-delay", "300", "--loading-process-events-interval-bytes", "1024"];
+/// How long `status` may say `live` of a cache that differs: the 5 s that a repair may take to start, and some slack.
+const LIVE_WHILE_WRONG: Duration = Duration::from_secs(8);
+
+pub struct Rig<'a> {
+    pub world: &'a World,
+    pub daemon: Process,
+    pub to_postgres: Proxy,
+    pub to_redis: Proxy,
+    pub rng: Rng,
+    proxied: Walcache,
+    /// Whether an outage lasts until `status` shows it.
+    patient: bool,
+    /// Whoever holds it pauses the load.
+    load: &'a Mutex<Rng>,
+    reader: &'a Mutex<Reader>,
+}
+
+impl Rig<'_> {
+    /// Each outage lasts until `status` has stopped saying `live`.
+    pub fn patient(seed: u64, test: impl FnOnce(&mut Rig)) {
+        Rig::hasty(seed, |rig| {
+            rig.patient = true;
+            test(rig);
+        });
+    }
+
+    /// Each outage lasts a random moment.
+    pub fn hasty(seed: u64, test: impl FnOnce(&mut Rig)) {
+        let world = &World::on(Postgres::new(&[]), Redis::new(REDIS_ARGUMENTS));
+        world.sql(SCHEMA);
+        let (to_postgres, to_redis) = (Proxy::to(world.postgres.port()), Proxy::to(world.redis.port()));
+        let proxied = world
+            .walcache
+            .with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", to_postgres.port()))
+            .with("REDIS_URL", &format!("redis://127.0.0.1:{}", to_redis.port()));
+        let mut daemon = proxied.spawn(&["run"]);
+        daemon.wait_until("the registry", || world.postgres.try_rows("TABLE kv_cache_table"));
+        for (name, table, _, query) in CACHES {
+            let in_global = (name != UNWATCHED).to_string();
+            world.register_with(table, &[("cache_name", name), ("query_source", query), ("in_global", &in_global)]);
+        }
+        for (name, _, mode, _) in CACHES {
+            assert_eq!(world.reaches(name, "live")["mode"], mode, "the mode of {name}");
+        }
+
+        let mut rng = Rng::with_seed(seed);
+        let (load, reader) = (&Mutex::new(rng.fork()), &Mutex::<Reader>::default());
+        // Both lose their connections to the faults, and carry on as an application would.
+        let (mut session, mut connection) = (None, None);
+        let write = || {
+            let pause = {
+                let mut rng = load.lock();
+                let client =
+                    session.take().or_else(|| postgres::Client::connect(&world.postgres.url(), postgres::NoTls).ok());
+                session = client
+                    .and_then(|mut client| client.batch_execute(&load::transaction(&mut rng)).ok().map(|()| client));
+                rng.u64(..40)
+            };
+            std::thread::sleep(Duration::from_millis(pause));
+        };
+        let read = || {
+            let link = connection.take().or_else(|| redis::Client::open(world.redis.url()).ok()?.get_connection().ok());
+            connection = link.and_then(|mut link| reader.lock().look(&mut link).ok().map(|()| link));
+            std::thread::sleep(Duration::from_millis(25));
+        };
+        let mut rig = Rig { world, daemon, to_postgres, to_redis, rng, proxied, patient: false, load, reader };
+        during(write, || {
+            during(read, || {
+                test(&mut rig);
+                let before = reader.lock().views_checked;
+                eventually("the reader", || holds(rig.views_checked(), |&count| count > before));
+            });
+        });
+    }
+
+    /// Strikes with each fault in turn, and then waits until walcache has healed by itself.
+    pub fn survives(&mut self, faults: &[Fault]) {
+        let names: Vec<_> = faults.iter().map(|fault| fault.name).collect();
+        let what = format!("{}: {}", std::thread::current().name().unwrap_or_default(), names.join(" + "));
+        self.pause();
+        let mut ended = Instant::now();
+        for fault in faults {
+            self.reader.lock().excuse(fault.harm);
+            (fault.strike)(self);
+            ended = Instant::now();
+            self.pause();
+        }
+        self.heals(&what);
+        println!("{what}: healed in {:.1?}", ended.elapsed());
+    }
+
+    /// The shared check: a new commit arrives, every cache equals Postgres, and every cache is `live`.
+    fn heals(&mut self, what: &str) {
+        let (world, _paused) = (self.world, self.load.lock());
+        eventually("a commit", || world.postgres.try_rows(TOUCH_ALL));
+        let mut live_while_wrong = None;
+        eventually_within(2 * DEADLINE, what, || {
+            self.supervise();
+            let compared = oracles().try_for_each(|oracle| {
+                world.compare(&oracle).map_err(|difference| format!("{}: {difference}", oracle.cache))
+            });
+            let status = world.walcache.try_status();
+            let live = status.as_ref().is_ok_and(|status| live_caches(status) > CACHES.len());
+            let since = live_while_wrong.take().unwrap_or_else(Instant::now);
+            live_while_wrong = (live && compared.is_err()).then_some(since);
+            assert!(
+                live_while_wrong.is_none() || since.elapsed() < LIVE_WHILE_WRONG,
+                "{what}: {compared:?}, yet {status:?}"
+            );
+            compared.and(if live { Ok(()) } else { Err(format!("not all is live: {status:?}")) })
+        });
+        assert_eq!(self.reader.lock().violation, None, "{what}");
+        assert!(!self.daemon.log().contains("panicked"), "{what}");
+        self.reader.lock().on_healed();
+    }
+
+    fn views_checked(&self) -> usize {
+        let reader = self.reader.lock();
+        assert_eq!(reader.violation, None);
+        reader.views_checked
+    }
+
+    /// Starts the daemon again if it exited because a server was down as it started. It may exit for nothing else.
+    pub fn supervise(&mut self) {
+        if !self.daemon.is_running() {
+            let log = self.daemon.log();
+            assert!(self.daemon.wait().code() == Some(1) && !log.contains(" streaming"), "the daemon exited: {log}");
+            self.daemon = self.spawn();
+        }
+    }
+
+    pub fn spawn(&self) -> Process {
+        self.proxied.spawn(&["run"])
+    }
+
+    /// Not a wait: this picks the moment of what comes next.
+    pub fn pause(&mut self) {
+        let longest = if self.rng.bool() { 50 } else { 500 };
+        std::thread::sleep(Duration::from_millis(self.rng.u64(..longest)));
+    }
+
+    /// Lets a fault last that keeps walcache from working.
+    pub fn outage(&mut self) {
+        if self.patient {
+            let none_live = || holds(self.world.walcache.try_status()?, |status| live_caches(status) == 0);
+            eventually("status to show the outage", none_live);
+        }
+        self.pause();
+    }
+
+    /// Runs SQL that may lose a race or a deadlock.
+    pub fn insist(&self, sql: &str) {
+        eventually(sql, || self.world.postgres.try_rows(sql));
+    }
+}
+
+/// The registry's own cache is one of them.
+fn live_caches(status: &Value) -> usize {
+    let caches = status["caches"].as_array().into_iter().flatten();
+    caches.filter(|cache| status["running"] == true && cache["state"] == "live").count()
+}

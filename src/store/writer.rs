@@ -36,6 +36,8 @@ pub(crate) struct Writer {
     tracking: bool,
     /// Redis's `evicted_keys` at the last look, and whether tracking has reported each eviction since.
     evictions: (Option<u64>, bool),
+    /// The count that the state hash holds.
+    stored_evictions: Option<u64>,
     sequences: HashMap<CacheId, u64>,
     counts: Counts,
     checkpoint: Option<Checkpoint>,
@@ -68,6 +70,7 @@ impl Writer {
             events: config.events,
             global: None,
             evictions: (state.evictions, false),
+            stored_evictions: state.evictions,
             sequences: state.sequences.clone().into_iter().collect(),
             counts: Counts::resume(&state, &reader, &damage).await?,
             checkpoint: state.checkpoint,
@@ -182,11 +185,13 @@ impl Writer {
     async fn housekeeping(&mut self) -> Result<()> {
         let evictions = self.reader.info("stats").await?.get("evicted_keys");
         let (before, reported) = std::mem::replace(&mut self.evictions, (evictions, self.tracking));
-        if evictions != before {
-            self.fields.push(("evictions".into(), to_json(&evictions)));
-            if !reported && before.is_some() && evictions > Some(0) {
-                self.damage.report_all();
-            }
+        if evictions != before && !reported && before.is_some() && evictions > Some(0) {
+            self.damage.report_all();
+        }
+        // One look late, when the repairs that it called for are on record. A session may end between any two commits.
+        let settled = before.or(evictions);
+        if std::mem::replace(&mut self.stored_evictions, settled) != settled {
+            self.fields.push(("evictions".into(), to_json(&settled)));
         }
         match &mut self.global {
             Some(global) => global.readmit().await,

@@ -224,7 +224,8 @@ impl Cache {
             }
             SyncReport::Rows(rows) => self.take_synced_rows(&rows),
             SyncReport::Ended(outcome, took) => {
-                (self.syncs.took, self.syncs.ended) = (took, Some(Instant::now()));
+                self.syncs.note_duration(took);
+                self.syncs.ended = Some(Instant::now());
                 match outcome {
                     Ok(synced) => self.finish_sync(&synced, now),
                     Err(error) => self.fail(&error),

@@ -122,6 +122,8 @@ pub(super) struct SyncQueue {
     pub wanted: Option<Request>,
     pub running: Option<Running>,
     pub took: Duration,
+    /// What the one before the last took.
+    pub took_before: Option<Duration>,
     /// When the last one ended.
     pub ended: Option<Instant>,
     /// Syncs that have failed in a row.
@@ -173,13 +175,19 @@ impl SyncQueue {
         self.running.as_mut()?.touches.as_mut()
     }
 
+    pub fn note_duration(&mut self, took: Duration) {
+        self.took_before = Some(std::mem::replace(&mut self.took, took)).filter(|before| !before.is_zero());
+    }
+
     /// When a sync for `cause` may start. Resting a few times as long as the last one took spares Postgres.
     pub fn not_before(&self, cause: Cause) -> Option<Instant> {
+        // One slow run tells of a stall in the network or in Redis, not of the query's cost.
+        let cost = self.took.min(self.took_before.unwrap_or(Duration::MAX));
         let rest = match cause {
             _ if self.failures > 0 => Duration::from_millis(125 << self.failures.min(4)).max(self.took),
             Cause::Plan | Cause::Request => Duration::ZERO,
-            Cause::Damage => (self.took * 3).clamp(Duration::from_millis(250), Duration::from_secs(3)),
-            _ => self.took * 3,
+            Cause::Damage => (cost * 3).clamp(Duration::from_millis(250), Duration::from_secs(3)),
+            _ => cost * 3,
         };
         self.ended.map(|ended| ended + rest)
     }
@@ -188,6 +196,17 @@ impl SyncQueue {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_stalled_run_does_not_lengthen_the_rest() {
+        let ended = Instant::now();
+        let mut queue = SyncQueue { ended: Some(ended), ..SyncQueue::default() };
+        let rests = [2, 1, 60, 1, 10, 10].map(|seconds| {
+            queue.note_duration(Duration::from_secs(seconds));
+            (queue.not_before(Cause::Change).unwrap() - ended).as_secs()
+        });
+        assert_eq!(rests, [6, 3, 3, 3, 3, 30]);
+    }
 
     #[test]
     fn only_changes_that_the_snapshot_misses_touch_an_id() {

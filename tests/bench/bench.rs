@@ -8,26 +8,39 @@ mod support;
 
 mod contenders;
 mod features;
+mod floors;
+mod latency;
+mod plot;
 mod report;
 mod scenarios;
+mod targets;
 mod usage;
 mod workload;
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
 use self::contenders::Contender;
-use self::scenarios::{Run, Size};
+use self::features::Feature;
+use self::report::{Row, Section, value};
+use self::scenarios::{Run, Scenario, Size};
+
+const LOAD: &str = "load";
+const GROUPS: [&str; 4] = ["peers", LOAD, "features", "all"];
 
 /// Measures walcache and its peers on throwaway servers.
 #[derive(Parser)]
 #[command(bin_name = "scripts/bench")]
 struct Arguments {
-    /// Scenarios to run [default: all]
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|s| s.name).chain(features::ALL.iter().map(|f| f.name))))]
+    /// What to run. `peers` is the four scenarios beside the peers, `load` is latency at rising load, and `features`
+    /// is what only walcache does
+    #[arg(ignore_case = true, default_value = "peers")]
+    #[arg(value_parser = PossibleValuesParser::new(GROUPS.into_iter().chain(scenarios::ALL.iter().map(|s| s.name)).chain(features::ALL.iter().map(|f| f.name))))]
     scenarios: Vec<String>,
     /// Contenders, separated by commas [default: all that can be installed]
     #[arg(long, ignore_case = true, value_delimiter = ',')]
@@ -36,9 +49,15 @@ struct Arguments {
     /// One small run of each: a check that it works, too short to compare by
     #[arg(long)]
     quick: bool,
-    /// Runs of each contender in each scenario [default: 5, or 1 with --quick]
+    /// Runs of each contender in each scenario [default: 3, or 1 with --quick; `load` runs once]
     #[arg(long)]
     runs: Option<NonZeroUsize>,
+    /// Rows in a backlog or a backfill [default: 100000]. More would not fit in global:config
+    #[arg(long, value_parser = clap::value_parser!(u64).range(10_000..=200_000))]
+    rows: Option<u64>,
+    /// Write results.json, and latency.svg after `load`, into this folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     /// Passed by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
@@ -48,52 +67,131 @@ fn is_chosen(choices: &[String], name: &str) -> bool {
     choices.is_empty() || choices.iter().any(|choice| choice.eq_ignore_ascii_case(name))
 }
 
+impl Arguments {
+    fn wants(&self, group: &str, name: &str) -> bool {
+        ["all", group, name].iter().any(|name| is_chosen(&self.scenarios, name))
+    }
+
+    fn size(&self) -> Size {
+        let size = if self.quick { Size::QUICK } else { Size::FULL };
+        Size { runs: self.runs.map_or(size.runs, NonZeroUsize::get), rows: self.rows.unwrap_or(size.rows), ..size }
+    }
+
+    fn contenders(&self) -> Result<Vec<Box<dyn Contender>>, String> {
+        let mut contenders = Vec::new();
+        for contender in contenders::all().into_iter().filter(|contender| is_chosen(&self.only, contender.name())) {
+            match contender.install() {
+                Ok(()) => contenders.push(contender),
+                Err(cause) if self.only.is_empty() => eprintln!("leaving out {}: {cause}", contender.name()),
+                Err(cause) => return Err(format!("cannot run {}: {cause}", contender.name())),
+            }
+        }
+        Ok(contenders)
+    }
+
+    fn write(&self, name: &str, content: &str) -> Result<(), String> {
+        let Some(folder) = &self.out else { return Ok(()) };
+        let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(folder.join(name), content));
+        written.map_err(|error| format!("cannot write {name} in {}: {error}", folder.display()))
+    }
+}
+
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     // `cargo test --all-targets` runs benchmarks too, without this flag.
-    if !arguments.bench {
-        return ExitCode::SUCCESS;
-    }
-    let size = if arguments.quick { Size::QUICK } else { Size::FULL };
-    let runs = arguments.runs.map_or(size.runs, NonZeroUsize::get);
-
-    let mut contenders: Vec<Box<dyn Contender>> = Vec::new();
-    for contender in contenders::all().into_iter().filter(|contender| is_chosen(&arguments.only, contender.name())) {
-        match contender.install() {
-            Ok(()) => contenders.push(contender),
-            Err(cause) if arguments.only.is_empty() => eprintln!("leaving out {}: {cause}", contender.name()),
-            Err(cause) => {
-                eprintln!("error: cannot run {}: {cause}", contender.name());
-                return ExitCode::FAILURE;
-            }
-        }
-    }
-
-    println!("{}", report::heading(&workload::world(), runs));
-    for scenario in scenarios::ALL.iter().filter(|scenario| is_chosen(&arguments.scenarios, scenario.name)) {
-        let mut results: Vec<_> = contenders.iter().map(|contender| (contender.name(), Vec::new())).collect();
-        // Interleaved, and each round starts with the next contender, so that a slow spell of the machine hits all.
-        for round in 0..runs {
-            for index in (0..contenders.len()).map(|turn| (round + turn) % contenders.len()) {
-                let contender = &*contenders[index];
-                eprintln!("{}: {}, run {} of {runs}", scenario.name, contender.name(), round + 1);
-                let run = Run { world: contender.configure(workload::world()), contender, size };
-                results[index].1.push((scenario.measure)(&run));
-            }
-        }
-        println!("\n{}: {}\n{}", scenario.name, scenario.about, report::table(&results));
-    }
-    for feature in features::ALL.iter().filter(|feature| is_chosen(&arguments.scenarios, feature.name)) {
-        let sizes = &feature.sizes[..if arguments.quick { 1 } else { 2 }];
-        let labels: Vec<_> = sizes.iter().map(u64::to_string).collect();
-        let mut results: Vec<_> = labels.iter().map(|label| (label.as_str(), Vec::new())).collect();
-        for round in 1..=runs {
-            for (&size, (_, figures)) in sizes.iter().zip(&mut results) {
-                eprintln!("{}: size {size}, run {round} of {runs}", feature.name);
-                figures.push((feature.measure)(&workload::world(), size));
-            }
-        }
-        println!("\n{}: {}\n{}", feature.name, feature.about, report::table(&results));
+    if arguments.bench
+        && let Err(cause) = run(&arguments)
+    {
+        eprintln!("error: {cause}");
+        return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
+}
+
+fn run(arguments: &Arguments) -> Result<(), String> {
+    let size = arguments.size();
+    let scenarios: Vec<_> = scenarios::ALL.iter().filter(|scenario| arguments.wants("peers", scenario.name)).collect();
+    let with_curve = arguments.wants(LOAD, LOAD);
+    let contenders = if with_curve || !scenarios.is_empty() { arguments.contenders()? } else { Vec::new() };
+    let heading = report::heading(&workload::world(), size.runs);
+    println!("{heading}");
+
+    let (mut sections, mut started) = (Vec::new(), Instant::now());
+    // Written after each section, so that a failure loses only its own.
+    let mut publish = |section: Section| {
+        println!("\n{}: {}\n{}", section.name, section.about, section.table());
+        eprintln!("{} took {:.0?}", section.name, std::mem::replace(&mut started, Instant::now()).elapsed());
+        sections.push(section);
+        let results = serde_json::json!({
+            "about": heading,
+            "rows": size.rows,
+            "sections": sections.iter().map(Section::json).collect::<Vec<_>>(),
+            "targets": targets::ratios(&sections),
+        });
+        arguments.write("results.json", &format!("{results:#}\n"))
+    };
+    for scenario in scenarios {
+        publish(compare(scenario, &contenders, size))?;
+    }
+    if with_curve {
+        let curves = load_curves(&contenders, size);
+        arguments.write("latency.svg", &plot::svg(&curves))?;
+        publish(steps(curves))?;
+    }
+    for feature in features::ALL.iter().filter(|feature| arguments.wants("features", feature.name)) {
+        publish(scale(feature, &feature.sizes[..if arguments.quick { 1 } else { 2 }], size.runs))?;
+    }
+    let ratios = targets::ratios(&sections);
+    if !ratios.is_empty() {
+        println!("\ntargets: ratios of medians, to the best peer where there are several\n{}", targets::table(&ratios));
+    }
+    Ok(())
+}
+
+fn compare(scenario: &Scenario, contenders: &[Box<dyn Contender>], size: Size) -> Section {
+    let mut section = Section::new(scenario.name, scenario.about);
+    // Interleaved, and each round starts with the next contender, so that a slow spell of the machine hits all.
+    for round in 0..size.runs {
+        for contender in contenders.iter().cycle().skip(round).take(contenders.len()) {
+            eprintln!("{}: {}, run {} of {}", scenario.name, contender.name(), round + 1, size.runs);
+            section.record(contender.name(), (scenario.measure)(&Run::new(&**contender, size)));
+        }
+        for (name, figures) in (scenario.floors)(&workload::world(), size) {
+            section.record(name, figures);
+        }
+    }
+    section
+}
+
+fn load_curves(contenders: &[Box<dyn Contender>], size: Size) -> Vec<Row> {
+    let mut curves = Vec::new();
+    for contender in contenders {
+        eprintln!("{LOAD}: {}", contender.name());
+        curves.push(Row { name: contender.name().into(), runs: scenarios::load_curve(&Run::new(&**contender, size)) });
+    }
+    let floor = floors::with_bare_reader(&workload::world(), size, |probe| probe.climb(size.step));
+    curves.push(Row { name: floors::BARE_READER.into(), runs: floor });
+    curves
+}
+
+/// A row for each point of each curve.
+fn steps(curves: Vec<Row>) -> Section {
+    let mut section = Section::new(LOAD, "latency at doubling load, until the reader or the writers fall behind");
+    for Row { name, runs } in curves {
+        for step in runs {
+            section.record(&format!("{name} at {}", value(&step, "offered tx/s").unwrap_or_default()), step);
+        }
+    }
+    section
+}
+
+fn scale(feature: &Feature, sizes: &[u64], runs: usize) -> Section {
+    let mut section = Section::new(feature.name, feature.about);
+    for round in 1..=runs {
+        for &size in sizes {
+            eprintln!("{}: size {size}, run {round} of {runs}", feature.name);
+            section.record(&size.to_string(), (feature.measure)(&workload::world(), size));
+        }
+    }
+    section
 }

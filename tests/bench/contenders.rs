@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::support::{Oracle, Process, Signal, World, equal};
-use crate::workload::TABLE;
+use crate::workload::{self, TABLE};
 
 pub fn all() -> Vec<Box<dyn Contender>> {
     // Debezium writes a time with `Z` and six decimals.
@@ -133,8 +133,7 @@ impl Contender for Peer {
     }
 
     fn prepare(&self, world: &World) {
-        world.sql(&format!("CREATE PUBLICATION peer FOR TABLE {TABLE}"));
-        world.sql("SELECT pg_create_logical_replication_slot('peer', 'pgoutput')");
+        workload::create_slot(world);
     }
 
     fn start(&self, world: &World, job: Job) -> Process {
@@ -146,7 +145,7 @@ impl Contender for Peer {
     }
 
     fn is_streaming(&self, world: &World) -> Result<(), String> {
-        equal(world.postgres.value("SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'"), "1")
+        workload::is_streaming(world)
     }
 
     fn oracle(&self) -> Oracle {

@@ -1,6 +1,7 @@
-//! Figures to tables.
+//! Figures to tables and JSON.
 
 use comfy_table::{Table, presets};
+use serde_json::{Map, Value, json};
 
 use crate::support::World;
 
@@ -8,6 +9,34 @@ use crate::support::World;
 pub struct Figure {
     pub name: &'static str,
     pub value: f64,
+}
+
+pub fn value(figures: &[Figure], name: &str) -> Option<f64> {
+    figures.iter().find(|figure| figure.name == name).map(|figure| figure.value)
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+/// A contender, a floor or a size, with the figures of each of its runs.
+pub struct Row {
+    pub name: String,
+    pub runs: Vec<Vec<Figure>>,
+}
+
+impl Row {
+    pub fn values(&self, name: &str) -> Vec<f64> {
+        self.runs.iter().filter_map(|run| value(run, name)).collect()
+    }
+}
+
+/// The results of one scenario or feature.
+pub struct Section {
+    pub name: &'static str,
+    pub about: &'static str,
+    rows: Vec<Row>,
 }
 
 /// What the figures were measured on, and how to read them.
@@ -23,18 +52,47 @@ pub fn heading(world: &World, runs: usize) -> String {
     )
 }
 
-/// A row for each contender, from the figures of each of its runs.
-pub fn table(results: &[(&str, Vec<Vec<Figure>>)]) -> Table {
-    let first_run = results.iter().flat_map(|(_, runs)| runs).next();
-    let columns: Vec<_> = first_run.into_iter().flatten().map(|figure| figure.name).collect();
-    let mut table = Table::new();
-    table.load_style(presets::ASCII_MARKDOWN).set_header([""].iter().chain(&columns));
-    for (contender, runs) in results {
-        let values = |name| runs.iter().flatten().filter(move |figure| figure.name == name).map(|figure| figure.value);
-        let cells = columns.iter().map(|&name| summary(values(name).collect()));
-        table.add_row([contender.to_string()].into_iter().chain(cells));
+impl Section {
+    pub fn new(name: &'static str, about: &'static str) -> Self {
+        Self { name, about, rows: Vec::new() }
     }
-    table
+
+    /// Adds one run to the row `name`.
+    pub fn record(&mut self, name: &str, figures: Vec<Figure>) {
+        match self.rows.iter_mut().find(|row| row.name == name) {
+            Some(row) => row.runs.push(figures),
+            None => self.rows.push(Row { name: name.into(), runs: vec![figures] }),
+        }
+    }
+
+    pub fn median(&self, row: &str, figure: &str) -> Option<f64> {
+        let values = self.rows.iter().find(|found| found.name == row)?.values(figure);
+        (!values.is_empty()).then(|| median(values))
+    }
+
+    fn columns(&self) -> Vec<&'static str> {
+        self.rows.iter().flat_map(|row| &row.runs).next().into_iter().flatten().map(|figure| figure.name).collect()
+    }
+
+    pub fn table(&self) -> Table {
+        let (mut table, columns) = (Table::new(), self.columns());
+        table.load_style(presets::ASCII_MARKDOWN).set_header([""].iter().chain(&columns));
+        for row in &self.rows {
+            table.add_row([row.name.clone()].into_iter().chain(columns.iter().map(|name| summary(row.values(name)))));
+        }
+        table
+    }
+
+    pub fn json(&self) -> Value {
+        let row = |row: &Row| {
+            let measured =
+                self.columns().into_iter().map(|name| (name, row.values(name))).filter(|(_, runs)| !runs.is_empty());
+            let figures =
+                measured.map(|(name, runs)| (name.into(), json!({"median": median(runs.clone()), "runs": runs})));
+            json!({"name": row.name, "figures": figures.collect::<Map<_, _>>()})
+        };
+        json!({"name": self.name, "about": self.about, "rows": self.rows.iter().map(row).collect::<Vec<_>>()})
+    }
 }
 
 fn summary(mut values: Vec<f64>) -> String {
@@ -42,10 +100,7 @@ fn summary(mut values: Vec<f64>) -> String {
     match values[..] {
         [] => String::new(),
         [only] => rounded(only),
-        [lowest, .., highest] => {
-            let median = values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]);
-            format!("{} ({} to {})", rounded(median), rounded(lowest), rounded(highest))
-        }
+        [lowest, .., highest] => format!("{} ({} to {})", rounded(median(values)), rounded(lowest), rounded(highest)),
     }
 }
 

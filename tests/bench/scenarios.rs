@@ -1,22 +1,37 @@
 //! What is measured. No clock here runs while a contender starts up or connects.
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 
 use crate::contenders::{Contender, Job};
+use crate::floors::{self, Floors};
+use crate::latency::{Probe, USUAL_RATE};
 use crate::report::Figure;
 use crate::support::{DEADLINE, Process, Signal, World, equal};
 use crate::usage::Meter;
-use crate::workload::{self, KEY_STEM, TABLE, cached};
+use crate::workload::{self, TABLE, cached};
 
 pub const ALL: &[Scenario] = &[
-    Scenario { name: "drain-100", about: "a backlog of 100-row transactions", measure: |run| drain(run, 100) },
-    Scenario { name: "drain-1", about: "a backlog of 1-row transactions", measure: |run| drain(run, 1) },
-    Scenario { name: "backfill", about: "the first fill of a table", measure: backfill },
+    Scenario {
+        name: "drain-100",
+        about: "a backlog of 100-row transactions",
+        measure: |run| drain(run, 100),
+        floors: |world, size| floors::drain(world, size.rows, 100),
+    },
+    Scenario {
+        name: "drain-1",
+        about: "a backlog of 1-row transactions",
+        measure: |run| drain(run, 1),
+        floors: |world, size| floors::drain(world, size.rows, 1),
+    },
+    Scenario { name: "backfill", about: "the first fill of a table", measure: backfill, floors: floors::backfill },
     Scenario {
         name: "latency",
         about: "from commit to a reader at 1,000 transactions a second (Postgres's CPU includes the writes)",
-        measure: |run| latency(run, 1000),
+        measure: latency,
+        floors: floors::latency,
     },
 ];
 
@@ -24,30 +39,50 @@ pub struct Scenario {
     pub name: &'static str,
     pub about: &'static str,
     pub measure: fn(&Run) -> Vec<Figure>,
+    pub floors: fn(&World, Size) -> Floors,
 }
 
 #[derive(Clone, Copy)]
 pub struct Size {
     pub runs: usize,
-    rows: u64,
-    /// Of steady load: as many to warm up, then these measured.
-    seconds: u64,
+    pub rows: u64,
+    /// Of load before latency is measured.
+    pub warm_up: Duration,
+    /// Of load at the usual rate.
+    pub steady: Duration,
+    /// Of load at each rate of the curve.
+    pub step: Duration,
 }
 
 impl Size {
-    /// With more rows the cache would not fit in `global:config`.
-    pub const FULL: Self = Self { runs: 5, rows: 200_000, seconds: 5 };
-    pub const QUICK: Self = Self { runs: 1, rows: 40_000, seconds: 1 };
+    pub const FULL: Self = Self {
+        runs: 3,
+        rows: 100_000,
+        warm_up: Duration::from_millis(1500),
+        steady: Duration::from_millis(2500),
+        step: Duration::from_millis(1500),
+    };
+    pub const QUICK: Self = Self {
+        runs: 1,
+        rows: 20_000,
+        warm_up: Duration::from_millis(500),
+        steady: Duration::from_millis(500),
+        step: Duration::from_millis(500),
+    };
 }
 
 /// One contender on fresh servers.
 pub struct Run<'a> {
-    pub world: World,
-    pub contender: &'a dyn Contender,
-    pub size: Size,
+    world: World,
+    contender: &'a dyn Contender,
+    size: Size,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub fn new(contender: &'a dyn Contender, size: Size) -> Self {
+        Self { world: contender.configure(workload::world()), contender, size }
+    }
+
     /// Starts the contender on the empty table.
     fn streaming(&self) -> Process {
         self.contender.prepare(&self.world);
@@ -83,19 +118,50 @@ fn watch<T>(process: &mut Process, mut probe: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// The backlog builds up while the contender is down. Its first quarter warms the contender up, and is not timed.
+/// Holds the process that sends the stream until it is dropped.
+struct Dam(Pid);
+
+impl Dam {
+    /// Waits until the stream has been sent up to `lsn`.
+    fn at(world: &World, process: &mut Process, lsn: &str) -> Self {
+        let sender = format!("SELECT pid FROM pg_stat_replication WHERE sent_lsn >= '{lsn}'");
+        let pid = watch(process, || world.postgres.rows(&sender).pop()?.pop()??.parse().ok().map(Pid::from_raw));
+        kill(pid, Signal::SIGSTOP).unwrap();
+        Self(pid)
+    }
+}
+
+impl Drop for Dam {
+    fn drop(&mut self) {
+        _ = kill(self.0, Signal::SIGCONT);
+    }
+}
+
+/// The backlog builds up while the contender is down. Its first fifth warms the contender up, and is not timed.
+///
+/// The clock runs from one moment with nothing in flight to another, so that no contender gains by what it has read
+/// ahead: the stream is held until Redis has all that was sent, and the clock stops when Redis shows the last row.
 fn drain(run: &Run, rows_per_transaction: u64) -> Vec<Figure> {
+    const AT_REST: Duration = Duration::from_millis(150);
     let (world, rows) = (&run.world, run.size.rows);
     let process = run.streaming();
     let full_syncs = run.contender.full_syncs(world);
     process.stop_with(Signal::SIGTERM);
-    workload::load(world, rows, rows_per_transaction);
+    workload::commit(world, 1, rows / 5, rows_per_transaction);
+    let warm_at = world.postgres.value("SELECT pg_current_wal_insert_lsn()");
+    workload::commit(world, rows / 5 + 1, rows, rows_per_transaction);
+    workload::come_to_rest(world);
 
     let mut process = run.contender.start(world, Job::Stream);
-    let mut meter = Meter::new(world, &process);
-    let warm = watch(&mut process, || Some(cached(world)).filter(|&count| count >= rows / 4));
-    meter.restart();
+    let dam = Dam::at(world, &mut process, &warm_at);
+    let warm = watch(&mut process, || {
+        let count = Some(cached(world)).filter(|&count| count >= rows / 5)?;
+        std::thread::sleep(AT_REST);
+        (cached(world) == count).then_some(count)
+    });
     assert!(warm < rows, "the backlog was too small to time");
+    let meter = Meter::new(world, &process);
+    drop(dam);
     run.await_rows(&mut process, rows);
     let figures = meter.figures(rows - warm);
     run.check();
@@ -122,57 +188,27 @@ fn backfill(run: &Run) -> Vec<Figure> {
     figures
 }
 
-/// Open loop: transactions arrive at random, however the contender fares. Each is timed from Postgres's own commit
-/// timestamp until a subscriber hears from Redis that its key is set. Polling for the key would take a core.
-fn latency(run: &Run, per_second: u64) -> Vec<Figure> {
-    let (world, measured) = (&run.world, run.size.seconds * per_second);
+/// Lends a probe of the warm contender, and then checks what it wrote.
+fn under_load<T>(run: &Run, work: impl FnOnce(&mut Probe, &Process) -> T) -> T {
     let mut process = run.streaming();
-    world.redis.run(&["CONFIG", "SET", "notify-keyspace-events", "E$"]);
-    let mut connection = world.redis.connect();
-    let mut reader = connection.as_pubsub();
-    reader.subscribe("__keyevent@0__:set").unwrap();
-
-    let (seen_at, mut figures) = std::thread::scope(|threads| {
-        let reading = threads.spawn(move || {
-            let mut seen_at = HashMap::new();
-            while (seen_at.len() as u64) < 2 * measured {
-                let key: String = reader.get_message().expect("the next row").get_payload().unwrap();
-                if let Some(id) = key.strip_prefix(KEY_STEM) {
-                    seen_at.entry(id.to_owned()).or_insert_with(SystemTime::now);
-                }
-            }
-            seen_at
-        });
-        commit_at_random(world, 1..=measured, per_second);
-        let meter = Meter::new(world, &process);
-        commit_at_random(world, measured + 1..=2 * measured, per_second);
-        (reading.join().unwrap(), meter.figures(measured))
-    });
-    run.await_rows(&mut process, 2 * measured);
+    let mut probe = Probe::on_redis(&run.world);
+    probe.load(USUAL_RATE, run.size.warm_up);
+    let outcome = work(&mut probe, &process);
+    run.await_rows(&mut process, probe.commits());
     run.check();
-
-    let commits = world.postgres.rows(&format!(
-        "SELECT id, extract(epoch FROM pg_xact_commit_timestamp(xmin)) FROM {TABLE} WHERE id > {measured}"
-    ));
-    let delay = |row: &Vec<Option<String>>| {
-        let [Some(id), Some(committed_at)] = &row[..] else { panic!("no commit time in {row:?}") };
-        (seen_at[id].duration_since(UNIX_EPOCH).unwrap().as_secs_f64() - committed_at.parse::<f64>().unwrap()) * 1e3
-    };
-    let mut delays: Vec<_> = commits.iter().map(delay).collect();
-    delays.sort_by(f64::total_cmp);
-    let percentile = |name, percent: usize| Figure { name, value: delays[(delays.len() - 1) * percent / 100] };
-    figures.splice(..0, [percentile("p50 ms", 50), percentile("p99 ms", 99)]);
-    figures
+    outcome
 }
 
-/// Commits one row for each id, as a Poisson process: a fixed beat could fall in step with a contender's timer.
-fn commit_at_random(world: &World, ids: std::ops::RangeInclusive<u64>, per_second: u64) {
-    let mut client = world.postgres.connect();
-    let insert = client.prepare(&workload::insert("$1::bigint", "$1")).unwrap();
-    let (mut random, mut due) = (fastrand::Rng::with_seed(*ids.start()), Instant::now());
-    for id in ids {
-        due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() / per_second as f64);
-        std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        client.execute(&insert, &[&id.cast_signed()]).unwrap();
-    }
+fn latency(run: &Run) -> Vec<Figure> {
+    under_load(run, |probe, process| {
+        let (before, meter) = (probe.commits(), Meter::new(&run.world, process));
+        let sample = probe.load(USUAL_RATE, run.size.steady);
+        let costs = meter.figures(probe.commits() - before).into_iter().filter(|figure| figure.name != "rows/s");
+        probe.figures(&sample).into_iter().chain(costs).collect()
+    })
+}
+
+/// The figures at each step of rising load.
+pub fn load_curve(run: &Run) -> Vec<Vec<Figure>> {
+    under_load(run, |probe, _| probe.climb(run.size.step))
 }

@@ -12,7 +12,6 @@ const TICK_SECONDS: f64 = 0.01;
 const CPU_FIGURES: [&str; 3] = ["own µs/row", "Postgres µs/row", "Redis µs/row"];
 
 pub struct Meter {
-    /// The contender, Postgres and Redis.
     pids: [u32; 3],
     started: Instant,
     cpu_before: [Option<f64>; 3],
@@ -21,15 +20,8 @@ pub struct Meter {
 impl Meter {
     /// Starts measuring.
     pub fn new(world: &World, contender: &Process) -> Self {
-        let postmaster = read_to_string(world.postgres.data_dir().join("postmaster.pid")).unwrap();
-        let redis: redis::InfoDict = world.redis.command(&["INFO", "server"]);
-        let pids = [contender.pid(), first_number(&postmaster).unwrap(), redis.get("process_id").unwrap()];
+        let pids = pids(world, contender);
         Self { pids, cpu_before: pids.map(cpu_seconds), started: Instant::now() }
-    }
-
-    pub fn restart(&mut self) {
-        self.started = Instant::now();
-        self.cpu_before = self.pids.map(cpu_seconds);
     }
 
     /// The rate and cost of `rows` since the start, and the contender's peak memory over its whole life.
@@ -44,6 +36,13 @@ impl Meter {
     }
 }
 
+/// The contender, Postgres and Redis.
+pub fn pids(world: &World, contender: &Process) -> [u32; 3] {
+    let postmaster = read_to_string(world.postgres.data_dir().join("postmaster.pid")).unwrap();
+    let redis: redis::InfoDict = world.redis.command(&["INFO", "server"]);
+    [contender.pid(), first_number(&postmaster).unwrap(), redis.get("process_id").unwrap()]
+}
+
 fn first_number<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.split_whitespace().next()?.parse().ok()
 }
@@ -53,7 +52,7 @@ pub fn peak_kib(pid: u32) -> Option<f64> {
 }
 
 /// The CPU time of a process and its children, running or ended.
-fn cpu_seconds(pid: u32) -> Option<f64> {
+pub fn cpu_seconds(pid: u32) -> Option<f64> {
     let stat = read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let ticks: Vec<f64> = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(4).flat_map(str::parse).collect();
     let [user, system, ended_user, ended_system] = ticks[..] else { return None };

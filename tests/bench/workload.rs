@@ -1,14 +1,18 @@
 //! The servers, the table and its rows, which are the same for every contender.
 
-use crate::support::{Postgres, Redis, World};
+use crate::support::{Postgres, Redis, World, equal};
 
 pub const TABLE: &str = "item";
 pub const KEY_STEM: &str = "config.item.";
 
 /// Fresh servers with an empty table. Postgres's background work is kept out of the measurements.
 pub fn world() -> World {
+    world_with(&[])
+}
+
+pub fn world_with(redis_arguments: &[&str]) -> World {
     let settings = ["shared_buffers=256MB", "max_wal_size=8GB", "autovacuum=off", "track_commit_timestamp=on"];
-    let world = World::on(Postgres::new(&settings), Redis::new(&[]));
+    let world = World::on(Postgres::new(&settings), Redis::new(redis_arguments));
     world.sql(
         "CREATE TABLE item (id bigint PRIMARY KEY, status text, name text, line_id int, price numeric(10, 2),
                             weight float8, active bool, serial uuid, spec jsonb, updated_at timestamptz)",
@@ -28,10 +32,29 @@ pub fn insert(first: &str, last: &str) -> String {
 
 /// Commits the ids from 1 to `rows`, `each` to a transaction.
 pub fn load(world: &World, rows: u64, each: u64) {
-    let insert = insert("low", &format!("least(low + {each} - 1, {rows})"));
-    world.sql(&format!("DO $$ BEGIN FOR low IN 1..{rows} BY {each} LOOP {insert}; COMMIT; END LOOP; END $$"));
+    commit(world, 1, rows, each);
+    come_to_rest(world);
+}
+
+pub fn commit(world: &World, first: u64, last: u64, each: u64) {
+    let insert = insert("low", &format!("least(low + {each} - 1, {last})"));
+    world.sql(&format!("DO $$ BEGIN FOR low IN {first}..{last} BY {each} LOOP {insert}; COMMIT; END LOOP; END $$"));
+}
+
+/// Does now what Postgres would otherwise do during a measurement.
+pub fn come_to_rest(world: &World) {
     world.sql("VACUUM ANALYZE item");
     world.sql("CHECKPOINT");
+}
+
+/// The slot and publication `peer`, for every reader but walcache.
+pub fn create_slot(world: &World) {
+    world.sql(&format!("CREATE PUBLICATION peer FOR TABLE {TABLE}"));
+    world.sql("SELECT pg_create_logical_replication_slot('peer', 'pgoutput')");
+}
+
+pub fn is_streaming(world: &World) -> Result<(), String> {
+    equal(world.postgres.value("SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'"), "1")
 }
 
 /// How many rows the index in Redis lists.

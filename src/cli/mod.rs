@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod database;
 mod explain;
 mod progress;
@@ -56,6 +57,8 @@ enum Command {
     /// Reset or remove the replication slot
     #[command(subcommand)]
     Slot(slot::Command),
+    /// Measure commit-to-Redis latency on these servers, with a scratch table, slot and prefix that it removes
+    Bench(bench::Args),
 }
 
 /// How a command that ran to its end came out.
@@ -104,6 +107,7 @@ async fn execute(cli: Cli) -> Result<Verdict> {
         Command::Resync(args) => resync::run(&config, &args).await,
         Command::Verify(args) => verify::run(&config, &args).await,
         Command::Slot(command) => slot::run(&config, &command).await,
+        Command::Bench(args) => bench::run(&cli.settings, &args).await,
         Command::Run => run::run(config).await,
         Command::Status(args) => status::run(&config, &args).await,
     }

@@ -4,6 +4,7 @@
 mod support;
 
 mod atomicity;
+mod bench;
 mod chaos;
 mod dead_letters;
 mod encoder;

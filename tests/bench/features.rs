@@ -1,5 +1,6 @@
 //! What only walcache does, each at a small size and a large one. A cost that grows with the size shows at a glance.
 
+mod distance;
 mod memory;
 mod operations;
 mod queries;
@@ -99,6 +100,12 @@ pub const ALL: &[Feature] = &[
         about: "1,000 rows in a Redis with that many keys of other applications",
         sizes: [500_000, 5_000_000],
         measure: surroundings::crowded,
+    },
+    Feature {
+        name: "delay",
+        about: "a round trip of 5 ms to each server, by rows",
+        sizes: [5000, 50_000],
+        measure: distance::delay,
     },
     Feature {
         name: "idle",

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::load::TOUCH_ALL;
 use super::reader::Harm;
-use super::rig::Rig;
+use super::rig::{Rig, signal};
 use crate::support::{Port, Proxy, Redis, Signal, equal, eventually, holds};
 
 #[derive(Clone, Copy)]
@@ -211,8 +211,7 @@ fn half_open(rig: &mut Rig, link: Link) {
 }
 
 fn restart(rig: &mut Rig, signal: Signal) {
-    rig.supervise();
-    rig.daemon.signal(signal);
+    rig.signal(signal);
     rig.daemon.wait();
     rig.outage();
     rig.daemon = rig.spawn();
@@ -226,8 +225,7 @@ fn kill_mid_sync(rig: &mut Rig) {
 
 /// With `hurry`, the leader's session is ended for it, as Postgres would do after a while.
 pub fn freeze_leader(rig: &mut Rig, hurry: bool) {
-    rig.supervise();
-    rig.daemon.signal(Signal::SIGSTOP);
+    rig.signal(Signal::SIGSTOP);
     if hurry {
         rig.insist("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory'");
     }
@@ -238,7 +236,7 @@ pub fn freeze_leader(rig: &mut Rig, hurry: bool) {
         holds(rig.daemon.log(), |log| log.contains(" streaming"))
     });
     rig.pause();
-    frozen.signal(Signal::SIGCONT);
+    signal(&mut frozen, Signal::SIGCONT);
     eventually("the old leader to stand by", || {
         let has_stood_by = |log: &String| log.lines().last().is_some_and(|line| line.contains("standby"));
         if frozen.is_running() { holds(frozen.log(), has_stood_by).map(drop) } else { Ok(()) }

@@ -11,7 +11,7 @@ use super::load::{self, CACHES, SCHEMA, TOUCH_ALL, UNWATCHED, oracles};
 use super::reader::Reader;
 use crate::fixtures::during;
 use crate::support::{
-    DEADLINE, Postgres, Process, Proxy, Redis, Walcache, World, eventually, eventually_within, holds,
+    DEADLINE, Postgres, Process, Proxy, Redis, Signal, Walcache, World, eventually, eventually_within, holds,
 };
 
 /// Redis loads a dump slowly, and answers `LOADING` meanwhile.
@@ -147,6 +147,11 @@ impl Rig<'_> {
         }
     }
 
+    pub fn signal(&mut self, which: Signal) {
+        self.supervise();
+        signal(&mut self.daemon, which);
+    }
+
     pub fn spawn(&self) -> Process {
         self.proxied.spawn(&["run"])
     }
@@ -169,6 +174,13 @@ impl Rig<'_> {
     /// Runs SQL that may lose a race or a deadlock.
     pub fn insist(&self, sql: &str) {
         eventually(sql, || self.world.postgres.try_rows(sql));
+    }
+}
+
+/// A daemon that started during an outage may be exiting just now.
+pub fn signal(daemon: &mut Process, which: Signal) {
+    if daemon.is_running() {
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(daemon.pid() as i32), which).unwrap();
     }
 }
 

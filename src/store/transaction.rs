@@ -13,13 +13,15 @@ const PART_BYTES: usize = 64 << 10;
 /// Past this much, or so many parts, that Redis has not answered, the next part waits.
 const WINDOW: (usize, usize) = (2 << 20, 32);
 
+type Replies<'a> = MaybeDone<BoxFuture<'a, Result<Vec<Value>>>>;
+
 pub(super) struct Transaction<'a> {
     link: &'a Link,
     part: Pipeline,
     part_bytes: usize,
     total_bytes: usize,
     /// The parts on their way, each with its size.
-    sent: VecDeque<(usize, MaybeDone<BoxFuture<'a, Result<Vec<Value>>>>)>,
+    sent: VecDeque<(usize, Replies<'a>)>,
     /// How many commands it holds.
     pub len: usize,
 }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
-use tokio::time::{Instant, MissedTickBehavior, interval, timeout_at};
+use tokio::time::{Instant, MissedTickBehavior, interval, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -164,13 +164,14 @@ impl Pump {
         self.mirror.start_jobs();
         let Some(mut writer) = self.writer.take() else { return Ok(None) };
         let (batch, receipt) = self.mirror.cut(housekeeping);
+        let sent = writer.sent.clone().notified_owned();
         let commit = tokio::spawn(async move {
             let outcome = writer.commit(&batch).await;
             (writer, batch, outcome)
         });
         let commit = AbortOnDropHandle::new(commit);
-        // Lets it reach the socket before the next batch is built.
-        tokio::task::yield_now().await;
+        // Building the next batch first would leave Redis idle. A commit that takes longer is waiting for Redis anyway.
+        _ = timeout(Duration::from_millis(2), sent).await;
         Ok(Some((commit, receipt)))
     }
 }

@@ -77,10 +77,11 @@ impl<'a> Transaction<'a> {
 
     /// Runs it, with the commands `after` right behind. Gives its replies, or `None` if a watched key had changed,
     /// and theirs.
-    pub async fn execute(mut self, after: &[Cmd]) -> Result<(Option<Vec<Value>>, Vec<Value>)> {
+    pub async fn execute(mut self, after: &[Cmd], on_sent: impl FnOnce()) -> Result<(Option<Vec<Value>>, Vec<Value>)> {
         self.part.add_command(cmd("EXEC"));
         after.iter().for_each(|command| _ = self.part.add_command(command.clone()));
         self.send(self.total_bytes / 50).await;
+        on_sent();
         while self.sent.len() > 1 {
             self.receive(0).await?;
         }

@@ -4,8 +4,11 @@
 //! always under `WATCH`, re-armed right behind each `EXEC` and followed by a check that they are still ours. Whatever
 //! touches them in between aborts the next `EXEC`.
 
+use std::sync::Arc;
+
 use hashbrown::HashMap;
 use redis::{Cmd, Value, cmd};
+use tokio::sync::Notify;
 
 use super::batch::{Batch, Milestone, Outcome};
 use super::counts::{Counts, count_field};
@@ -28,6 +31,8 @@ pub(crate) struct Writer {
     /// Shared with nobody: another user's `EXEC` would consume the `WATCH`.
     link: Link,
     reader: Reader,
+    /// Wakes those who wait when a commit has left for Redis.
+    pub sent: Arc<Notify>,
     state_key: String,
     owner: String,
     events: Events,
@@ -54,7 +59,7 @@ impl Writer {
         let state_key = config.keys.state();
         let tracking = Damage::track(&link, &config.keys).await?;
         // Where an ACL denies MULTI, the commands after it would run one by one.
-        Transaction::new(&link).execute(&[]).await?;
+        Transaction::new(&link).execute(&[], || ()).await?;
         if !matches!(link.ask::<String>(cmd("TYPE").arg(&state_key)).await?.as_str(), "hash" | "none") {
             link.ask::<()>(cmd("UNLINK").arg(&state_key)).await?;
         }
@@ -62,10 +67,11 @@ impl Writer {
         let global_key = config.keys.global.as_deref().unwrap_or_default();
         claim.push(cmd("HGETALL").arg(&state_key).take()).await?;
         claim.push(cmd("HSET").arg(&state_key).arg(&[("owner", owner), ("global_key", global_key)]).take()).await?;
-        let (replies, _) = claim.execute(&[]).await?;
+        let (replies, _) = claim.execute(&[], || ()).await?;
         let state = reader.state_from(parse(replies.into_iter().flatten().next().unwrap_or_default()))?;
         state.records.keys().for_each(|id| damage.watch(id));
         let mut writer = Self {
+            sent: Arc::default(),
             owner: owner.to_owned(),
             events: config.events,
             global: None,
@@ -237,7 +243,7 @@ impl Writer {
                 .await?;
         }
 
-        let (replies, arming) = transaction.execute(&self.arming(true)).await?;
+        let (replies, arming) = transaction.execute(&self.arming(true), || self.sent.notify_waiters()).await?;
         let Some(replies) = replies else { return self.check_arming(arming).map(|_| false) };
         self.checkpoint = Some(batch.checkpoint);
         self.fields.clear();

@@ -78,6 +78,15 @@ impl Error {
     pub(crate) fn fix(self, fix: impl Display) -> Self {
         Self { message: format!("{}. Fix: {fix}", self.message.trim_end_matches('.')), ..self }
     }
+
+    /// Replaces the fix, where the usual one does not apply.
+    pub(crate) fn fix_instead(self, fix: impl Display) -> Self {
+        Self { message: self.cause_and_fix().0.to_owned(), ..self }.fix(fix)
+    }
+
+    pub(crate) fn cause_and_fix(&self) -> (&str, Option<&str>) {
+        self.message.split_once(". Fix: ").map_or((&self.message, None), |(cause, fix)| (cause, Some(fix)))
+    }
 }
 
 impl From<&DbError> for Error {

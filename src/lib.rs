@@ -17,6 +17,7 @@
 pub mod cli;
 mod engine;
 mod error;
+mod finding;
 #[doc(hidden)]
 pub mod json;
 mod observe;

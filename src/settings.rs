@@ -1,8 +1,10 @@
 //! What the user sets, and the checked form that the rest of the program reads.
 
+use std::ffi::OsStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 use pgwire_replication::Lsn;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -11,9 +13,11 @@ use crate::json::Style;
 use crate::postgres::Target;
 use crate::store::{Address, Events, Keys};
 
+const LOCAL_REDIS: &str = "redis://127.0.0.1:6379";
+
 /// The settings of one pipeline. Each is a flag and an environment variable.
 #[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Settings")]
+#[command(next_help_heading = "Settings", mut_args = unless_variable_is_blank)]
 #[non_exhaustive]
 pub struct Settings {
     /// Postgres, as a libpq URL; the PG* variables fill what it omits
@@ -21,7 +25,7 @@ pub struct Settings {
     pub database_url: Option<String>,
     /// Redis, as redis://, rediss:// or redis+unix://
     #[arg(long, global = true, env = "REDIS_URL", hide_env_values = true, value_name = "URL")]
-    #[arg(default_value = "redis://127.0.0.1:6379")]
+    #[arg(default_value = LOCAL_REDIS)]
     pub redis_url: String,
     /// Put before every key, with a colon
     #[arg(long, global = true, env = "CACHE_PREFIX")]
@@ -41,9 +45,11 @@ pub struct Settings {
     pub global_key: String,
     /// Where change events go
     #[arg(long, global = true, env = "WALCACHE_EVENTS", ignore_case = true, default_value = "pubsub")]
+    #[arg(value_parser = Trimmed(EnumValueParser::<Events>::new()))]
     pub events: Events,
     /// "node" writes bigint, numeric and timestamptz as node-postgres gives them
     #[arg(long, global = true, env = "WALCACHE_JSON_STYLE", ignore_case = true, default_value = "postgres")]
+    #[arg(value_parser = Trimmed(EnumValueParser::<Style>::new()))]
     pub json_style: Style,
     /// Where to serve the status page, metrics and health checks, or "off"
     #[arg(long, global = true, env = "WALCACHE_HTTP", value_name = "ADDRESS", default_value = "127.0.0.1:9736")]
@@ -61,6 +67,36 @@ pub struct Settings {
     #[arg(long, global = true, env = "WALCACHE_QUERY_TIMEOUT", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = duration)]
     pub query_timeout: Duration,
+}
+
+fn is_blank(variable: impl AsRef<OsStr>) -> Option<bool> {
+    std::env::var_os(variable).map(|value| value.to_string_lossy().trim().is_empty())
+}
+
+/// A blank variable, as a compose file or a unit leaves one, counts as unset.
+pub(crate) fn unless_variable_is_blank(arg: clap::Arg) -> clap::Arg {
+    if arg.get_env().and_then(is_blank) == Some(true) { arg.env(None) } else { arg }
+}
+
+/// A parser that overlooks spaces around the value.
+#[derive(Clone)]
+pub(crate) struct Trimmed<P>(pub P);
+
+impl<P: TypedValueParser> TypedValueParser for Trimmed<P> {
+    type Value = P::Value;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<P::Value, clap::Error> {
+        self.0.parse_ref(command, arg, value.to_string_lossy().trim().as_ref())
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        self.0.possible_values()
+    }
 }
 
 /// A time such as `90s` or `1h 30m`. A bare number is seconds.
@@ -110,12 +146,12 @@ pub(crate) struct Config {
 impl Config {
     pub fn new(settings: &Settings) -> Result<Self> {
         let url = unless_blank(settings.database_url.as_deref());
-        if url.is_none() && ["PGHOST", "PGDATABASE"].iter().all(|name| std::env::var_os(name).is_none()) {
+        if url.is_none() && ["PGHOST", "PGDATABASE"].iter().all(|name| is_blank(name).unwrap_or(true)) {
             return Err(Error::session("no database is named")
                 .fix("set DATABASE_URL or --database-url, such as postgres://user@host/database"));
         }
         let postgres = Target::parse(url.unwrap_or_default())?;
-        let redis = Address::parse(&settings.redis_url)?;
+        let redis = Address::parse(unless_blank(Some(&settings.redis_url)).unwrap_or(LOCAL_REDIS))?;
         let prefix = unless_blank(settings.prefix.as_deref()).unwrap_or_default();
         let slot = match unless_blank(settings.slot.as_deref()).map(str::to_lowercase) {
             Some(name) if name != slot_name(&name) => {

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::plan::{Names, Plan, Registration, unknown_cache};
+use crate::postgres::inspect;
 use crate::postgres::pool::Pool;
+use crate::postgres::publication::{self, Publication};
 use crate::postgres::registry::{self, Registry};
-use crate::postgres::{inspect, publication};
 use crate::settings::Config;
 use crate::store::Reader;
 
@@ -14,18 +15,17 @@ pub(super) struct Database {
     config: Arc<Config>,
     pub pool: Pool,
     pub registry: Registry,
-    via_root: bool,
+    pub publication: Option<Publication>,
 }
 
 impl Database {
     pub async fn open(config: &Arc<Config>) -> Result<Self> {
         let pool = Pool::for_command(config.clone());
         let worker = pool.lease().await?;
-        let via_root =
-            publication::find(&worker, &config.publication).await?.is_some_and(|found| found.streams_via_root());
+        let publication = publication::find(&worker, &config.publication).await?;
         let registry = registry::read(&worker, config).await;
         let registry = worker.finish(registry).await?;
-        Ok(Self { config: config.clone(), pool, registry, via_root })
+        Ok(Self { config: config.clone(), pool, registry, publication })
     }
 
     pub fn named(&self, name: &str) -> Result<&Registration> {
@@ -45,7 +45,8 @@ impl Database {
 
     pub async fn plan(&self, registration: &Registration) -> Result<Arc<Plan>> {
         let worker = self.pool.lease().await?;
-        let inspected = inspect::inspect(&worker, &self.config, registration, self.via_root).await;
+        let via_root = self.publication.as_ref().is_some_and(Publication::streams_via_root);
+        let inspected = inspect::inspect(&worker, &self.config, registration, via_root).await;
         Ok(worker.finish(inspected).await?.plan)
     }
 }

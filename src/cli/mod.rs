@@ -1,9 +1,12 @@
 //! The command line.
 
+mod add;
 mod bench;
 mod database;
+mod doctor;
 mod explain;
 mod progress;
+mod remove;
 mod resync;
 mod run;
 mod slot;
@@ -11,19 +14,20 @@ mod status;
 mod verify;
 mod wait;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::builder::EnumValueParser;
+use clap::error::ContextValue;
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
 use crate::error::{Error, Result};
-use crate::settings::{Config, Settings};
+use crate::settings::{Config, Settings, Trimmed, unless_variable_is_blank};
 
 /// Keeps Redis equal to the result of Postgres queries
 #[derive(Parser)]
-#[command(version)]
+#[command(version, mut_args = unless_variable_is_blank, after_help = examples(&["doctor", "add machine", "run", "status"]))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -31,6 +35,7 @@ struct Cli {
     settings: Settings,
     /// How logs are written to stderr; RUST_LOG sets their level
     #[arg(long, global = true, env = "WALCACHE_LOG_FORMAT", ignore_case = true, default_value = "text")]
+    #[arg(value_parser = Trimmed(EnumValueParser::<LogFormat>::new()))]
     log_format: LogFormat,
 }
 
@@ -43,22 +48,50 @@ enum LogFormat {
 #[derive(Subcommand)]
 enum Command {
     /// Run the daemon; a second copy waits as standby
+    #[command(after_help = examples(&["run --database-url postgres://walcache@db/app", "run --prefix dev --log-format json"]))]
     Run,
+    /// Check a table or query, and register it as a cache
+    #[command(after_help = examples(&["add machine", "add sales.orders --name open_orders --where \"closed_at IS NULL\" --columns customer_id,total", "add line --query \"SELECT l.*, h.name AS hall FROM line l JOIN hall h ON h.id = l.hall_id\""]))]
+    Add(add::Args),
+    /// Delete a cache from the registry, and so from Redis
+    #[command(after_help = examples(&["remove machine"]))]
+    Remove(remove::Args),
+    /// Check both servers, the privileges and each cache, and print the fixes; changes nothing
+    #[command(after_help = examples(&["doctor --database-url postgres://walcache@db/app"]))]
+    Doctor,
     /// Show the state of each cache
+    #[command(after_help = examples(&["status", "status --json"]))]
     Status(status::Args),
     /// Show how a cache is kept fresh, and what would make it faster
+    #[command(after_help = examples(&["explain machine"]))]
     Explain(explain::Args),
     /// Return when everything committed so far shows in every cache
+    #[command(after_help = examples(&["wait", "wait --lsn 0/16B3748 --timeout 5s"]))]
     Wait(wait::Args),
     /// Have the daemon run a full sync, and return when it is done
+    #[command(after_help = examples(&["resync", "resync machine"]))]
     Resync(resync::Args),
     /// Compare Redis with Postgres, and list the ids that differ
+    #[command(after_help = examples(&["verify", "verify machine --json"]))]
     Verify(verify::Args),
     /// Reset or remove the replication slot
     #[command(subcommand)]
+    #[command(after_help = examples(&["slot reset", "slot drop"]))]
     Slot(slot::Command),
     /// Measure commit-to-Redis latency on these servers, with a scratch table, slot and prefix that it removes
+    #[command(after_help = examples(&["bench", "bench --rate 1000 --duration 30s --json"]))]
     Bench(bench::Args),
+    /// Print a script that completes walcache's commands and flags
+    #[command(after_help = examples(&["completions bash > ~/.local/share/bash-completion/completions/walcache", "completions fish > ~/.config/fish/completions/walcache.fish"]))]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The end of a command's help.
+fn examples(arguments: &[&str]) -> String {
+    format!("Examples:\n  walcache {}", arguments.join("\n  walcache "))
 }
 
 /// How a command that ran to its end came out.
@@ -74,12 +107,15 @@ impl Verdict {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| without_passwords(error).exit());
+    let log_format = cli.log_format;
     let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    let logs =
-        logs.with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("walcache=info")));
-    match cli.log_format {
-        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+    let filter = std::env::var("RUST_LOG").ok().filter(|text| !text.trim().is_empty());
+    let filter = filter.and_then(|text| EnvFilter::try_new(text.trim()).ok());
+    let logs = logs.with_env_filter(filter.unwrap_or_else(|| EnvFilter::new("walcache=info")));
+    let colour = anstream::AutoStream::choice(&std::io::stderr()) != anstream::ColorChoice::Never;
+    match log_format {
+        LogFormat::Text => logs.with_ansi(colour).init(),
         LogFormat::Json => logs.json().flatten_event(true).init(),
     }
     // One thread: the work is a few microseconds a row, and waking another thread would cost more than that.
@@ -93,15 +129,38 @@ pub fn main() -> ExitCode {
         Ok(Verdict::Fine) => ExitCode::SUCCESS,
         Ok(Verdict::Problem) => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("error: {error}");
+            match log_format {
+                LogFormat::Text => eprintln!("error: {error}"),
+                LogFormat::Json => tracing::error!("{error}"),
+            }
             ExitCode::FAILURE
         }
     }
 }
 
+/// clap quotes the argument that it cannot place, which may be a URL whose flag was forgotten.
+fn without_passwords(mut error: clap::Error) -> clap::Error {
+    let may_hold_one = |value: &ContextValue| {
+        let text = value.to_string();
+        text.contains("://") || text.contains("password=")
+    };
+    let quoting: Vec<_> = error.context().filter(|(_, value)| may_hold_one(value)).map(|(kind, _)| kind).collect();
+    for kind in quoting {
+        error.insert(kind, ContextValue::String("<a URL>".into()));
+    }
+    error
+}
+
 async fn execute(cli: Cli) -> Result<Verdict> {
-    let config = Arc::new(Config::new(&cli.settings)?);
+    let config = match cli.command {
+        Command::Completions { shell } => return Ok(completions(shell)),
+        _ => Arc::new(Config::new(&cli.settings)?),
+    };
     match cli.command {
+        Command::Completions { shell } => Ok(completions(shell)),
+        Command::Add(args) => add::run(&config, &args).await,
+        Command::Remove(args) => remove::run(&config, &args).await,
+        Command::Doctor => doctor::run(&config).await,
         Command::Explain(args) => explain::run(&config, &args).await,
         Command::Wait(args) => wait::run(&config, &args).await,
         Command::Resync(args) => resync::run(&config, &args).await,
@@ -111,6 +170,13 @@ async fn execute(cli: Cli) -> Result<Verdict> {
         Command::Run => run::run(config).await,
         Command::Status(args) => status::run(&config, &args).await,
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Verdict {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "walcache", &mut script);
+    say(String::from_utf8_lossy(&script).trim_end());
+    Verdict::Fine
 }
 
 /// Prints a result. A reader that has gone, as `head` does, is no error.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::resync::order_sync;
-use super::{Verdict, progress, say};
+use super::{Verdict, examples, progress, say};
 use crate::engine::Daemon;
 use crate::engine::requests::Request;
 use crate::error::{Error, Result};
@@ -15,8 +15,10 @@ use crate::store::Reader;
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Recreate the slot and sync every cache, with the daemon running or not
+    #[command(after_help = examples(&["slot reset"]))]
     Reset,
     /// Remove the slot, and the publication if walcache created it; refused while a daemon runs
+    #[command(after_help = examples(&["slot drop --prefix dev"]))]
     Drop,
 }
 

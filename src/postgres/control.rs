@@ -7,6 +7,7 @@ use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Statement};
 
+use super::provider::Provider;
 use super::{Connection, Snapshot, parse_lsn, promptly};
 use crate::error::{Error, Result};
 use crate::observe::now_micros;
@@ -55,11 +56,11 @@ pub(crate) async fn server_problems(client: &Client, config: &Config) -> Result<
     let sql = "SELECT current_setting('server_version_num')::int, current_setting('wal_level'), pg_is_in_recovery()";
     let row = promptly(client.query_typed_one(sql, &[])).await?;
     let (version, wal_level, in_recovery): (i32, &str, bool) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
+    let provider = if wal_level == "logical" { None } else { Some(Provider::of(client).await?) };
     let problems = [
         (version < 140_000).then(|| Error::session("Postgres is older than 14").fix("upgrade the server")),
-        (wal_level != "logical").then(|| {
-            Error::session(format_args!("wal_level is {wal_level}, and must be logical"))
-                .fix("ALTER SYSTEM SET wal_level = logical; then restart Postgres")
+        provider.map(|provider| {
+            Error::session(format_args!("wal_level is {wal_level}, and must be logical")).fix(provider.enable_logical())
         }),
         in_recovery.then(|| {
             Error::session(format_args!("{} is a standby", config.postgres)).fix("point DATABASE_URL at the primary")

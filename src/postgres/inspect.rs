@@ -39,6 +39,13 @@ const RESOLVE_LOOSELY: &str = "
       AND (lower(relname) = lower($1) OR lower(nspname) = lower($2) AND lower(relname) = lower($3))
     ORDER BY rank";
 
+/// What `$1` might have been meant for, written as it is: with its schema or without.
+const NAMES: &str = "
+    SELECT name FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace,
+        concat(CASE WHEN strpos($1::text, '.') > 0 THEN nspname || '.' END, relname) name
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't' AND c.oid >= 16384 AND NOT relispartition
+      AND length(name) BETWEEN length($1) / 2 AND length($1) * 2 ORDER BY name LIMIT 10000";
+
 const LOCKED: &str = "
     SELECT relation, mode FROM pg_lock_status() WHERE pid = pg_backend_pid() AND locktype = 'relation'";
 
@@ -120,10 +127,15 @@ async fn describe<T: DeserializeOwned>(worker: &Worker, sql: &'static str, oids:
 }
 
 pub(crate) async fn table(worker: &Worker, name: &str) -> Result<Table> {
-    let missing =
-        || Error::cache(format_args!("the table {name:?} does not exist")).fix("correct table_name, or create it");
-    let (oid, _) = resolve(worker, name).await?.ok_or_else(missing)?;
-    describe_table(worker, oid).await?.ok_or_else(missing)
+    if let Some((oid, _)) = resolve(worker, name).await?
+        && let Some(table) = describe_table(worker, oid).await?
+    {
+        return Ok(table);
+    }
+    let known = worker.ask(NAMES, &[&name]).await?;
+    let suggestion = plan::did_you_mean(name, known.iter().filter_map(|row| row.try_get(0).ok()));
+    Err(Error::cache(format_args!("the table {name:?} does not exist"))
+        .fix(suggestion.as_deref().unwrap_or("correct its name, or create it")))
 }
 
 pub(super) async fn describe_table(worker: &Worker, oid: Oid) -> Result<Option<Table>> {

@@ -1,5 +1,6 @@
 //! Everything that talks to Postgres.
 
+pub(crate) mod checkup;
 mod connection;
 pub(crate) mod control;
 mod handshake;
@@ -7,6 +8,7 @@ pub(crate) mod inspect;
 pub(crate) mod marks;
 mod paced;
 pub(crate) mod pool;
+mod provider;
 pub(crate) mod publication;
 pub(crate) mod read;
 pub(crate) mod registry;

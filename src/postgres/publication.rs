@@ -96,14 +96,18 @@ pub(crate) async fn find_or_create(client: &Client, config: &Config) -> Result<P
     }
     let name = escape_identifier(&config.publication);
     let sql = format!("CREATE PUBLICATION {name}; COMMENT ON PUBLICATION {name} IS '{OURS}'");
-    promptly(client.batch_execute(&sql)).await.map_err(|error| {
-        let (database, role) = (escape_identifier(config.postgres.database()), role(config));
-        error.context("cannot create the publication").fix(format_args!(
-            "GRANT CREATE ON DATABASE {database} TO {role}; or have the tables' owner run CREATE PUBLICATION {name} FOR TABLE ..."
-        ))
-    })?;
+    let created = promptly(client.batch_execute(&sql)).await;
+    created.map_err(|error| error.context("cannot create the publication").fix(how_to_create(config)))?;
     tracing::info!(publication = config.publication, "created the publication");
     find(client, &config.publication).await?.ok_or_else(|| Error::busy("the publication was dropped"))
+}
+
+pub(super) fn how_to_create(config: &Config) -> String {
+    let [name, database] = [&config.publication, config.postgres.database()].map(escape_identifier);
+    format!(
+        "GRANT CREATE ON DATABASE {database} TO {}; or have the tables' owner run CREATE PUBLICATION {name} FOR TABLE ...",
+        role(config)
+    )
 }
 
 impl Publication {

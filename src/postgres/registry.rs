@@ -1,11 +1,14 @@
 //! The registry table, and which of its rows count.
 
+mod edit;
+
 use std::collections::HashMap;
 
 use postgres_protocol::escape::escape_identifier;
 use serde_json::{Map, Value};
 use tokio_postgres::types::Type;
 
+pub(crate) use self::edit::{delete, insert};
 use super::control::role;
 use super::pool::Worker;
 use super::{from_json, inspect, promptly};
@@ -13,6 +16,8 @@ use crate::error::{Error, Result};
 use crate::plan::catalog::{Kind, Oid};
 use crate::plan::{REGISTRY_CACHE, Registration, fingerprint};
 use crate::settings::Config;
+
+const DEFINITION: &str = include_str!("../../sql/registry.sql");
 
 const REQUIRED_COLUMNS: [&str; 6] = ["id", "table_name", "cache_name", "query_source", "status", "date_deleted"];
 
@@ -60,7 +65,7 @@ pub(crate) async fn create_if_missing(worker: &Worker, config: &Config) -> Resul
     }
     let name: Vec<_> =
         config.registry.splitn(2, '.').map(|part| escape_identifier(part.trim().trim_matches('"'))).collect();
-    let table = include_str!("../../sql/registry.sql").replace("public.kv_cache_table", &name.join("."));
+    let table = DEFINITION.replace("public.kv_cache_table", &name.join("."));
     promptly(worker.batch_execute(&format!("SET TRANSACTION READ WRITE; {table}"))).await.map_err(|error| {
         let schema = if let [schema, _] = &name[..] { schema } else { "public" };
         error.context(format_args!("cannot create the registry {}", config.registry)).fix(format_args!(
@@ -72,12 +77,20 @@ pub(crate) async fn create_if_missing(worker: &Worker, config: &Config) -> Resul
     Ok(())
 }
 
+/// SQL for a column of the row `r`.
+fn trimmed(column: &str) -> String {
+    format!(r"btrim(r.{column}::text, E' \t\r\n')")
+}
+
+fn is_published() -> String {
+    format!("{} = 'published' AND r.date_deleted IS NULL", trimmed("status"))
+}
+
 pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
     let Some((oid, sql_name)) = inspect::resolve(worker, &config.registry).await? else {
         return Err(Error::cache(format_args!("the registry {} does not exist", config.registry))
-            .fix("start `walcache run`, which creates it, or create it with sql/registry.sql"));
+            .fix("`walcache add` and `walcache run` create it, and so does sql/registry.sql"));
     };
-    let trimmed = |column| format!(r"btrim(r.{column}::text, E' \t\r\n')");
     let known = match worker.ask(DIRECTUS, &[]).await?.first() {
         Some(row) => format!(
             "coalesce(regexp_replace(lower({}), '^public[.]', '') IN (SELECT lower(collection) FROM {}), false)",
@@ -86,7 +99,7 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
         ),
         None => "true".into(),
     };
-    let published = format!("FROM {sql_name} r WHERE {} = 'published' AND r.date_deleted IS NULL", trimmed("status"));
+    let published = format!("FROM {sql_name} r WHERE {}", is_published());
     let sql = format!(
         "SELECT to_json(r.*)::text, {known} {published} AND num_nulls(r.table_name, r.cache_name, r.query_source) >= 0 ORDER BY r.id"
     );

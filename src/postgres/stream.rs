@@ -48,7 +48,10 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) async fn connect(target: &Target, application_name: &str) -> Result<(Self, Identity)> {
         let purpose = Purpose { application_name, settings: &[("wal_sender_timeout", "60s")], replication: true };
-        let Session { client, driver, link, route } = Box::pin(handshake::open(target, &purpose)).await?;
+        let Session { client, driver, link, route } = match Box::pin(handshake::open(target, &purpose)).await {
+            Ok(session) => session,
+            Err(error) => return Err(handshake::refusal::explain_replication(error, target).await),
+        };
         let identity = within(COMMAND_TIMEOUT, async {
             tokio::select! {
                 identity = identify(&client) => identity.map_err(handshake::refusal::not_a_walsender),

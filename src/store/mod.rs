@@ -1,6 +1,7 @@
 //! Everything that talks to Redis: key names, the commit, the checkpoint and `global:config`.
 
 mod batch;
+mod checkup;
 mod counts;
 mod damage;
 mod difference;
@@ -19,6 +20,7 @@ mod transaction;
 mod writer;
 
 pub(crate) use self::batch::{Batch, Change, Milestone, Outcome};
+pub(crate) use self::checkup::check;
 pub use self::events::Events;
 pub(crate) use self::keys::{CacheId, Keys, Space};
 pub(crate) use self::link::Address;

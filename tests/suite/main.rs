@@ -3,10 +3,12 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod add_remove;
 mod atomicity;
 mod bench;
 mod chaos;
 mod dead_letters;
+mod doctor;
 mod encoder;
 mod events;
 mod every_mode;
@@ -18,6 +20,7 @@ mod global_config;
 mod guard;
 mod harness;
 mod ids;
+mod least_privilege;
 mod lifecycle;
 mod limits;
 mod no_harm;
@@ -35,6 +38,8 @@ mod settings;
 mod slow_queries;
 mod status;
 mod table_shapes;
+mod tls;
+mod usage;
 mod values;
 mod verify;
 mod wait;

@@ -1,0 +1,46 @@
+-- A role that can read and stream the tables you name, and change none of them. As a superuser:
+--
+--   psql -d app -v tables='machine, sales.orders' -f sql/role.sql
+--   psql -d app -c '\password walcache'
+--
+-- Then run walcache as that role, with --publication walcache.
+\set ON_ERROR_STOP on
+BEGIN;
+
+CREATE ROLE walcache LOGIN REPLICATION;
+
+SELECT to_regclass('public.kv_cache_table') IS NULL AS lacks_registry \gset
+\if :lacks_registry
+    \ir registry.sql
+\endif
+
+CREATE PUBLICATION walcache FOR TABLE public.kv_cache_table, :tables;
+GRANT SELECT ON public.kv_cache_table, :tables TO walcache;
+
+-- Postgres refuses UPDATE and DELETE on a published table that has no replica identity.
+DO $$
+DECLARE
+    keyless text := (
+        SELECT string_agg(c.oid::regclass::text, ', ')
+        FROM pg_publication_tables p JOIN pg_class c ON c.oid = format('%I.%I', schemaname, tablename)::regclass
+        WHERE pubname = 'walcache' AND relreplident <> 'f' AND NOT EXISTS (
+            SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
+                AND (relreplident = 'd' AND indisprimary OR relreplident = 'i' AND indisreplident)));
+BEGIN
+    IF keyless IS NOT NULL THEN
+        RAISE 'no replica identity on %', keyless USING HINT = 'Add a primary key, or set REPLICA IDENTITY FULL.';
+    END IF;
+END $$;
+
+SELECT DISTINCT format('GRANT USAGE ON SCHEMA %I TO walcache', schemaname)
+FROM pg_publication_tables WHERE pubname = 'walcache' \gexec
+
+-- Optional: lets walcache show each cache's state beside its row.
+SELECT format('GRANT UPDATE (%I) ON public.kv_cache_table TO walcache', attname)
+FROM pg_attribute WHERE attrelid = 'public.kv_cache_table'::regclass AND attname IN ('sync_state', 'sync_error') \gexec
+
+-- Beside Directus, a registry row counts only while its table is a collection.
+SELECT format('GRANT SELECT (collection) ON %s TO walcache', oid::regclass)
+FROM pg_class WHERE relname = 'directus_collections' AND relkind = 'r' \gexec
+
+COMMIT;

@@ -1,0 +1,107 @@
+//! `walcache doctor`
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::sync::Arc;
+
+use clap::builder::styling::AnsiColor;
+
+use super::database::Database;
+use super::{Verdict, say};
+use crate::error::{Error, Result, Scope};
+use crate::finding::Finding;
+use crate::plan::{Names, REGISTRY_CACHE, Registration};
+use crate::postgres::pool::Pool;
+use crate::postgres::{checkup, inspect};
+use crate::settings::Config;
+use crate::store::{self, Reader};
+
+pub(super) async fn run(config: &Arc<Config>) -> Result<Verdict> {
+    let (mut in_postgres, mut in_redis, mut problems, mut advice) = (Vec::new(), Vec::new(), 0, 0);
+    let outcomes =
+        tokio::join!(postgres(config, &mut in_postgres), store::check(&config.redis, &config.keys, &mut in_redis));
+    for (title, mut found, outcome) in [("Postgres", in_postgres, outcomes.0), ("Redis", in_redis, outcomes.1)] {
+        found.extend(outcome.err().map(Finding::Problem));
+        problems += found.iter().filter(|finding| matches!(finding, Finding::Problem(_))).count();
+        advice += found.iter().filter(|finding| matches!(finding, Finding::Advice(_))).count();
+        say(title);
+        found.iter().for_each(print);
+        say("");
+    }
+    say(match (problems, advice) {
+        (0, 0) => "No problems.".to_owned(),
+        (0, _) => "No problems, only advice.".to_owned(),
+        (1, _) => "1 problem.".to_owned(),
+        _ => format!("{problems} problems."),
+    });
+    Ok(Verdict::fine_if(problems == 0))
+}
+
+fn print(finding: &Finding) {
+    let (label, colour, (what, fix)) = match finding {
+        Finding::Fine(what) => ("ok", AnsiColor::Green, (what.as_str(), None)),
+        Finding::Advice(advice) => ("advice", AnsiColor::Yellow, advice.cause_and_fix()),
+        Finding::Problem(problem) => ("problem", AnsiColor::Red, problem.cause_and_fix()),
+    };
+    let (style, fix) = (colour.on_default(), fix.map(|fix| format!("\n{:11}Fix: {fix}", "")).unwrap_or_default());
+    _ = writeln!(anstream::stdout(), "  {style}{label:7}{style:#}  {what}{fix}");
+}
+
+async fn postgres(config: &Arc<Config>, found: &mut Vec<Finding>) -> Result<()> {
+    let pool = Pool::for_command(config.clone());
+    let worker = pool.lease().await?;
+    checkup::server(&worker, config, found).await?;
+    if inspect::resolve(&worker, &config.registry).await?.is_none() {
+        return Ok(());
+    }
+    let database = Database::open(config).await?;
+    // Redis knows who wins a clash of names. If it does not answer, its own check says so.
+    let state = async { Reader::connect(&config.redis, &config.keys).await?.state().await }.await;
+    let holders = state.map(|state| state.holders()).unwrap_or_default();
+    let (caches, refused) = Names::assign(&database.registry.registrations, &holders);
+    for registration in caches.into_iter().filter(|row| row.name != REGISTRY_CACHE) {
+        match cache(config, &database, registration).await {
+            Ok(findings) => found.extend(findings),
+            Err(error) if error.scope == Scope::Session => return Err(error),
+            Err(error) => found.push(Finding::Problem(error.context(label(&registration.name)))),
+        }
+    }
+    found.extend(refused.into_iter().map(|(row, why)| Finding::Problem(Error::cache(why).context(label(&row.name)))));
+    found.extend(database.registry.not_in_directus.iter().map(|(name, table)| {
+        Finding::advice(
+            format_args!("{} is left out, as {table:?} is not in directus_collections", label(name)),
+            "make it a collection in Directus's data model",
+        )
+    }));
+    Ok(())
+}
+
+fn label(name: &str) -> String {
+    format!("cache {}", name.escape_debug())
+}
+
+async fn cache(config: &Config, database: &Database, registration: &Registration) -> Result<Vec<Finding>> {
+    let (plan, label) = (database.plan(registration).await?, label(&registration.name));
+    let worker = database.pool.lease().await?;
+    let unpublished = async {
+        checkup::may_run(&worker, config, &plan).await?;
+        checkup::unpublished(&worker, config, database.publication.as_ref(), &plan).await
+    };
+    let unpublished = unpublished.await;
+    let unpublished = worker.finish(unpublished).await?;
+    let mut found: Vec<_> = unpublished.into_iter().map(|error| Finding::Problem(error.context(&label))).collect();
+    if found.is_empty() {
+        found.push(Finding::fine(format_args!("{label} can run in {} mode", plan.mode.name())));
+    }
+    let indexes: BTreeSet<_> = plan.traces().flat_map(|trace| &trace.missing_indexes).collect();
+    found.extend(
+        indexes.into_iter().map(|sql| Finding::advice(format_args!("{label} scans a table after a change"), sql)),
+    );
+    if let (Some(reason), None) = (plan.unobserved.first(), registration.refresh_seconds) {
+        found.push(Finding::advice(
+            format_args!("{label} can be a minute stale, as it {reason}"),
+            "remove that cause, or set refresh_seconds to what you can accept",
+        ));
+    }
+    Ok(found)
+}

@@ -1,0 +1,95 @@
+//! `walcache doctor` finds what is wrong, its fixes work, and it changes nothing.
+
+use crate::fixtures::{LIBRARY, MACHINE, SHELVES_WITH_BOOKS, machine};
+use crate::support::{Port, Postgres, Redis, World};
+
+/// The fix that `doctor` prints under the finding that has `words`.
+#[track_caller]
+pub fn fix_for(world: &World, code: i32, words: &str) -> String {
+    let report = world.cli(&["doctor"]).reports(code, words).stdout;
+    let next_line = report.split_once(words).unwrap().1.lines().nth(1).unwrap();
+    next_line.trim().strip_prefix("Fix: ").unwrap_or_else(|| panic!("no fix for {words} in {report}")).to_owned()
+}
+
+#[test]
+fn fresh_servers_get_only_advice_and_stay_as_they_are() {
+    let world = World::new();
+    let report = world.cli(&["doctor"]).succeeds("only advice").stdout;
+    assert!(!report.contains('\x1b'), "colour in a file: {report}");
+    let made = "SELECT (SELECT count(*) FROM pg_replication_slots) + (SELECT count(*) FROM pg_publication)
+                       + (SELECT count(*) FROM pg_class WHERE oid >= 16384)";
+    assert_eq!((world.postgres.value(made).as_str(), world.redis.keys("").len()), ("0", 0));
+
+    fix_for(&world, 0, "max_slot_wal_keep_size is").split_inclusive(';').for_each(|sql| world.sql(sql));
+    assert!(!world.cli(&["doctor"]).succeeds("No problems").stdout.contains("max_slot_wal_keep_size"));
+}
+
+#[test]
+fn each_server_is_checked_without_the_other() {
+    let (world, closed) = (
+        World::on(Postgres::new(&[]), Redis::new(&["--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"])),
+        Port::reserve(),
+    );
+    let nowhere = |scheme| format!("{scheme}://127.0.0.1:{}", closed.number);
+    world.cli(&["doctor", "--database-url", &nowhere("postgres")]).reports(1, "maxmemory-policy noeviction");
+    world
+        .cli(&["doctor", "--redis-url", &nowhere("redis")])
+        .reports(1, "will create the slot")
+        .reports(1, "1 problem.");
+}
+
+#[test]
+fn a_bare_role_works_once_the_fixes_are_applied() {
+    let world = World::new();
+    world.sql(&format!("{MACHINE} CREATE ROLE app LOGIN PASSWORD 'pw'; REVOKE CREATE ON SCHEMA public FROM public"));
+    let (admin, url) = (world.walcache.clone(), world.postgres.url_as("app:pw"));
+    let world = world.with("DATABASE_URL", &url);
+    world.sql(&fix_for(&world, 1, "sender"));
+    for words in ["no publication", "no registry"] {
+        world.sql(fix_for(&world, 1, words).split_once(';').unwrap().0);
+    }
+    let _daemon = world.run();
+    world.cli(&["add", "machine"]).refuses(1, "GRANT SELECT");
+    admin.cli(&["add", "machine"]).succeeds("");
+    world.sql(&fix_for(&world, 1, "cache machine: permission denied"));
+    world.sql(fix_for(&world, 1, "only its owner").split_once(" run ").unwrap().1);
+    world.settles(&machine());
+    world.cli(&["doctor"]).succeeds("cache machine can run in direct mode");
+}
+
+#[test]
+fn caches_are_checked_one_by_one() {
+    let world = World::new();
+    world.sql(LIBRARY);
+    world.cli(&["add", "shelf", "--query", SHELVES_WITH_BOOKS]).succeeds("");
+    world.sql(&fix_for(&world, 0, "scans a table"));
+    assert!(!world.cli(&["doctor"]).succeeds("reread").stdout.contains("scans a table"));
+
+    world.register("books");
+    world.register("shelf");
+    world.sql("CREATE PUBLICATION walcache_postgres FOR TABLE shelf");
+    assert_eq!(fix_for(&world, 1, "cache books"), "did you mean \"book\"?");
+    world.sql(&fix_for(&world, 1, "omits"));
+    world.cli(&["doctor"]).reports(1, "is taken").reports(1, "2 problems.");
+}
+
+#[test]
+fn the_fixes_fit_the_provider() {
+    let world = World::on(Postgres::new(&["wal_level=replica"]), Redis::new(&[]));
+    world.sql("CREATE ROLE app LOGIN PASSWORD 'pw'");
+    let url = world.postgres.url_as("app:pw");
+    let world = world.with("DATABASE_URL", &url);
+    for (sign, wal_level, replication) in [
+        ("nobody", "ALTER SYSTEM SET wal_level = logical; then restart", "ALTER ROLE \"app\" REPLICATION"),
+        ("rds_superuser", "rds.logical_replication to 1", "GRANT rds_replication TO \"app\""),
+        ("cloudsqlsuperuser", "cloudsql.logical_decoding to on", "member of cloudsqlsuperuser"),
+        ("azure_pg_admin", "Server parameters", "admin user"),
+        ("supabase_admin", "Supabase CLI", "as postgres"),
+        ("neon_superuser", "enable logical replication", "role made in the Neon Console"),
+    ] {
+        world.sql(&format!("CREATE ROLE {sign}"));
+        world.cli(&["doctor"]).reports(1, wal_level).reports(1, replication);
+        world.cli(&["run"]).refuses(1, wal_level);
+        world.sql(&format!("DROP ROLE {sign}"));
+    }
+}

@@ -1,0 +1,156 @@
+//! TLS and Unix sockets. The servers let walcache in by no other way, so a pipeline that works has used it throughout.
+
+use std::os::unix::fs::{MetadataExt, chown};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::fixtures::{MACHINE, machine};
+use crate::support::{Port, Postgres, Redis, World, scratch_dir};
+
+/// `ca` signs `server`, for localhost, and the client `app`. `other` is an unrelated CA.
+struct Certificates(TempDir);
+
+impl Certificates {
+    fn new() -> Self {
+        let dir = scratch_dir();
+        let leaf = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost";
+        for (name, more) in [("ca", ""), ("other", ""), ("server", leaf), ("app", leaf)] {
+            let arguments = format!(
+                "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
+            );
+            let made =
+                Command::new("openssl").current_dir(&dir).args(arguments.split_whitespace()).output().expect("openssl");
+            assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        }
+        Self(dir)
+    }
+
+    /// Replaces each `$` with their folder.
+    fn fill(&self, text: &str) -> String {
+        text.replace('$', &self.0.path().to_string_lossy())
+    }
+}
+
+/// Lets the role `app` in by `rule` of pg_hba.conf alone.
+fn admit(world: &World, rule: &str) {
+    world.sql(&format!("{MACHINE} CREATE ROLE app LOGIN SUPERUSER PASSWORD 'p@ss wörd'"));
+    let rules = format!("host all postgres 127.0.0.1/32 trust\n{rule}\n");
+    std::fs::write(world.postgres.data_dir().join("pg_hba.conf"), rules).unwrap();
+    world.postgres.restart();
+}
+
+const LOGIN: &str = "app:p%40ss%20w%C3%B6rd";
+
+fn with_tls(certificates: &Certificates, method: &str) -> World {
+    let world = World::new();
+    let (data, owner) = (world.postgres.data_dir(), world.postgres.data_dir().metadata().unwrap().uid());
+    for file in ["server.crt", "server.key", "ca.crt"] {
+        std::fs::copy(certificates.0.path().join(file), data.join(file)).unwrap();
+        chown(data.join(file), Some(owner), None).unwrap();
+    }
+    world.sql("ALTER SYSTEM SET ssl = on");
+    world.sql("ALTER SYSTEM SET ssl_ca_file = 'ca.crt'");
+    admit(&world, &format!("hostssl all app 127.0.0.1/32 {method}"));
+    world
+}
+
+/// Fills a cache, streams a change, and asks the daemon over pub/sub.
+fn mirrors(world: &World) {
+    let _daemon = world.run();
+    world.cli(&["add", "machine"]).succeeds("Added");
+    world.settles(&machine());
+    world.follows(&machine(), "UPDATE machine SET name = 'streamed'");
+}
+
+/// `doctor` opens each kind of connection. It must pass, or name the refusal.
+#[track_caller]
+fn connects(world: &World, flag: &str, url: &str, refusal: Option<&str>) {
+    println!("{url}");
+    world.cli(&["doctor", flag, url]).reports(refusal.is_some().into(), refusal.unwrap_or("No problems"));
+}
+
+#[test]
+fn each_sslmode_means_what_it_does_in_libpq() {
+    let certificates = Certificates::new();
+    let world = with_tls(&certificates, "scram-sha-256");
+    let url = |host, query| {
+        certificates.fill(&format!("postgres://{LOGIN}@{host}:{}/postgres?{query}", world.postgres.port()))
+    };
+    for (host, query, refusal) in [
+        ("127.0.0.1", "sslmode=disable", Some("pg_hba.conf")),
+        ("127.0.0.1", "sslmode=allow", None),
+        ("127.0.0.1", "sslmode=prefer", None),
+        ("127.0.0.1", "sslmode=require", None),
+        ("127.0.0.1", "sslmode=require&sslrootcert=$/other.crt", Some("point sslrootcert at the CA")),
+        ("127.0.0.1", "sslmode=verify-ca&sslrootcert=$/ca.crt", None),
+        ("127.0.0.1", "sslmode=verify-ca&sslrootcert=$/other.crt", Some("point sslrootcert at the CA")),
+        ("127.0.0.1", "sslmode=verify-ca&sslrootcert=$/absent.crt", Some("absent.crt")),
+        ("127.0.0.1", "sslmode=verify-full&sslrootcert=$/ca.crt", Some("host name")),
+        ("localhost", "sslrootcert=system", Some("point sslrootcert at the CA")),
+    ] {
+        connects(&world, "--database-url", &url(host, query), refusal);
+    }
+    let strictest = url("localhost", "sslmode=verify-full&sslrootcert=$/ca.crt&channel_binding=require");
+    mirrors(&world.with("DATABASE_URL", &strictest));
+}
+
+#[test]
+fn a_client_certificate_logs_in() {
+    let certificates = Certificates::new();
+    let world = with_tls(&certificates, "cert");
+    let url = world.postgres.url_as("app") + "?sslmode=require";
+    connects(&world, "--database-url", &url, Some("sslcert"));
+    let world = world.with("DATABASE_URL", &url).with("PGSSLCERT", &certificates.fill("$/app.crt"));
+    mirrors(&world.with("PGSSLKEY", &certificates.fill("$/app.key")));
+}
+
+#[test]
+fn required_tls_never_falls_back() {
+    let world = World::new();
+    connects(&world, "--database-url", &(world.postgres.url() + "?sslmode=require"), Some("TLS"));
+}
+
+#[test]
+fn both_servers_work_over_unix_sockets() {
+    let dir = scratch_dir();
+    let socket = dir.path().join("redis.sock").display().to_string();
+    let world = World::on(Postgres::new(&["unix_socket_directories=."]), Redis::new(&["--unixsocket", &socket]));
+    admit(&world, "local all app scram-sha-256");
+    connects(&world, "--redis-url", &socket, None);
+    let (host, port) = (world.postgres.data_dir().display(), world.postgres.port());
+    let url = format!("postgres://{LOGIN}@/postgres?host={host}&port={port}");
+    mirrors(&world.with("DATABASE_URL", &url).with("REDIS_URL", &format!("redis+unix://{socket}?db=0")));
+}
+
+#[test]
+fn rediss_verifies_the_server_and_presents_a_certificate() {
+    let (certificates, port) = (Certificates::new(), Port::reserve());
+    let arguments = format!(
+        "--tls-port {} --tls-cert-file $/server.crt --tls-key-file $/server.key --tls-ca-cert-file $/ca.crt",
+        port.number
+    );
+    let arguments: Vec<_> = arguments.split(' ').map(|word| certificates.fill(word)).collect();
+    let world = World::on(Postgres::new(&[]), Redis::new(&arguments.iter().map(String::as_str).collect::<Vec<_>>()));
+    let url = |host, query| certificates.fill(&format!("rediss://{host}:{}{query}", port.number));
+    let complete = "?sslrootcert=$/ca.crt&sslcert=$/app.crt&sslkey=$/app.key";
+    for (host, query, refusal) in [
+        ("localhost", "", "sslrootcert"),
+        ("localhost", "?sslrootcert=$/other.crt", "sslrootcert"),
+        ("localhost", "?sslrootcert=$/absent.crt", "absent.crt"),
+        ("localhost", "?sslrootcert=$/ca.crt", "sslcert and sslkey"),
+        ("127.0.0.1", complete, "host name"),
+    ] {
+        connects(&world, "--redis-url", &url(host, query), Some(refusal));
+    }
+    let plain = world.redis.url() + "?sslrootcert=ca.crt";
+    for (url, refusal) in [
+        (plain, "rediss://"),
+        (url("localhost", "#insecure"), "always verifies"),
+        (url("localhost", "?sslcert=a"), "both"),
+    ] {
+        world.cli(&["status", "--redis-url", &url]).refuses(1, refusal);
+    }
+    world.sql(MACHINE);
+    mirrors(&world.with("REDIS_URL", &url("localhost", complete)));
+}

@@ -1,0 +1,68 @@
+//! Help, completions, log formats, and settings as people type them.
+
+use serde_json::Value;
+
+use crate::fixtures::{MACHINE, machine};
+use crate::support::{Walcache, World};
+
+#[test]
+fn every_command_has_examples_and_completions_with_no_settings() {
+    let walcache = Walcache::new("", "");
+    let help = walcache.cli(&["--help"]).succeeds("Examples:").stdout;
+    let listed = help.split_once("Commands:\n").unwrap().1.lines().take_while(|line| !line.is_empty());
+    let commands = listed.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
+    let commands: Vec<_> = commands.filter(|&name| name != "help").collect();
+    assert!(commands.contains(&"doctor"), "{help}");
+    for command in commands {
+        walcache.cli(&[command, "--help"]).succeeds(&format!("Examples:\n  walcache {command}"));
+    }
+    for shell in ["bash", "Zsh", "fish"] {
+        walcache.cli(&["completions", shell]).succeeds("key-columns");
+    }
+    walcache.cli(&["completions", "csh"]).refuses(2, "bash");
+}
+
+#[test]
+fn json_logs_are_one_object_a_line_to_the_last() {
+    let world = World::new().with("WALCACHE_LOG_FORMAT", "json");
+    let daemon = world.mirror(MACHINE, &[machine()]);
+    let failure = world.cli(&["explain", "nothing"]).refuses(1, "no cache is named").stderr;
+    let lines: Vec<Value> = (daemon.log() + &failure).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(lines.iter().all(|line| ["timestamp", "level", "message"].iter().all(|field| line[field].is_string())));
+    assert!(lines.iter().any(|line| line["slot"] == "walcache_postgres"), "{lines:?}");
+}
+
+#[test]
+fn blank_variables_are_unset_and_spaces_are_ignored() {
+    let mut world = World::new();
+    let typed = [
+        ("CACHE_PREFIX", " dev "),
+        ("WALCACHE_SLOT", " Mine "),
+        ("WALCACHE_PUBLICATION", " ours "),
+        ("WALCACHE_REGISTRY", " public.kv_cache_table "),
+        ("WALCACHE_GLOBAL_KEY", " all "),
+        ("WALCACHE_EVENTS", " Stream "),
+        ("WALCACHE_JSON_STYLE", " NODE\n"),
+        ("WALCACHE_MAX_RETAINED_WAL", " 1 gb "),
+        ("WALCACHE_AUDIT_INTERVAL", " OFF "),
+        ("WALCACHE_QUERY_TIMEOUT", " 5S "),
+        ("WALCACHE_LOG_FORMAT", " Text "),
+        ("RUST_LOG", " info "),
+    ];
+    for blank in ["", " "] {
+        let walcache = typed.iter().fold(world.walcache.clone(), |all, (name, _)| all.with(name, blank));
+        walcache.cli(&["doctor"]).succeeds("create the slot walcache_postgres\n");
+    }
+    let urls = [("DATABASE_URL", world.postgres.url()), ("REDIS_URL", world.redis.url())]
+        .map(|(name, url)| (name, format!(" {url}\n")));
+    for (name, value) in typed.into_iter().chain(urls.iter().map(|(name, url)| (*name, url.as_str()))) {
+        world = world.with(name, value);
+    }
+    world.sql(MACHINE);
+    world.cli(&["add", "machine"]).succeeds("");
+    let daemon = world.walcache.spawn(&["run"]);
+    world.cli(&["wait"]).succeeds("");
+    world.cli(&["status"]).succeeds("The slot mine ");
+    assert!(["dev:config.machine.1", "dev:walcache:events", "all"].iter().all(|key| world.redis.keys(key).len() == 1));
+    assert!(daemon.log().contains("INFO") && !daemon.log().contains('\x1b'), "{}", daemon.log());
+}

@@ -320,6 +320,7 @@ impl Planner {
             return;
         }
         let mut states = self.context.board.notes();
+        states.extend(self.registry.left_out.clone());
         let differs = |(row, note): (_, &registry::Note)| {
             Some((row, states.remove::<String>(row).filter(|state| state != note)?))
         };

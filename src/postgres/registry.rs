@@ -39,9 +39,11 @@ pub(crate) struct Registry {
     pub registrations: Vec<Registration>,
     /// The names and tables of published rows that do not count because Directus does not know them.
     pub not_in_directus: Vec<(String, String)>,
+    /// What should stand in `sync_state` and `sync_error` of those rows.
+    pub left_out: HashMap<String, Note>,
     /// Changes when any column of a row that counts does.
     pub revision: u64,
-    /// What stands in `sync_state` and `sync_error` of each row that counts, if the registry has those columns.
+    /// What stands in `sync_state` and `sync_error` of each published row, if the registry has those columns.
     pub notes: HashMap<String, Note>,
     /// A cheap query whose answer changes with all of the above, and its answer from just before they were read.
     digest: Option<(String, String)>,
@@ -132,14 +134,17 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
         let columns = columns.filter_map(|(name, value)| Some((name, from_json(str::from_utf8(value).ok()?).ok()?)));
         let columns: Map<String, Value> = columns.collect();
         let registration = Registration::from_row(&columns);
+        if let (Some(state), Some(error)) = (columns.get("sync_state"), columns.get("sync_error")) {
+            let text = |value: &Value| value.as_str().map(str::to_owned);
+            registry.notes.insert(registration.row.clone(), (text(state), text(error)));
+        }
         if row.try_get(1)? {
-            if let (Some(state), Some(error)) = (columns.get("sync_state"), columns.get("sync_error")) {
-                let text = |value: &Value| value.as_str().map(str::to_owned);
-                registry.notes.insert(registration.row.clone(), (text(state), text(error)));
-            }
             registry.revision = fingerprint((registry.revision, text));
             registry.registrations.push(registration);
         } else {
+            let error = Error::cache(format_args!("{:?} is not a collection in Directus", registration.table))
+                .fix("correct table_name, or make that table a collection");
+            registry.left_out.insert(registration.row, (Some("error".into()), Some(error.to_string())));
             registry.not_in_directus.push((registration.name, registration.table));
         }
     }

@@ -106,6 +106,12 @@ fn table_names_are_tried_literally_then_by_schema_then_in_any_case() {
     }
 }
 
+/// Waits for the `sync_state` of `line`'s registration, followed by `t` if its `sync_error` names that table.
+fn beside_line(world: &World, expected: &str) {
+    let sql = "SELECT concat(sync_state, ' ', sync_error LIKE '%line%') FROM kv_cache_table WHERE table_name = 'line'";
+    eventually("the state beside the row", || equal(world.postgres.value(sql).trim(), expected));
+}
+
 #[test]
 fn with_directus_only_its_collections_count() {
     let world = World::new();
@@ -118,8 +124,10 @@ fn with_directus_only_its_collections_count() {
         holds(world.cli(&["status"]).stdout, |text| text.contains("hall") && text.contains("directus_collections"))
     });
     world.vanishes("hall");
+    beside_line(&world, "error t");
 
     world.follows(&Oracle::new("hall", "TABLE line"), "INSERT INTO directus_collections VALUES ('line')");
+    beside_line(&world, "live");
     world.sql("DELETE FROM directus_collections WHERE collection = 'machine'");
     world.vanishes("machine");
 }
@@ -128,19 +136,14 @@ fn with_directus_only_its_collections_count() {
 fn a_missing_table_harms_only_its_cache_until_it_appears() {
     let world = World::new();
     let _daemon = world.mirror(MACHINE, &[machine()]);
-    let beside_the_row = |expected: &str| {
-        let sql =
-            "SELECT concat(sync_state, ' ', sync_error LIKE '%line%') FROM kv_cache_table WHERE table_name = 'line'";
-        eventually("the state beside the row", || equal(world.postgres.value(sql).trim(), expected));
-    };
     world.register("line");
     assert!(world.reaches("line", "error")["error"].as_str().unwrap().contains("line"));
-    beside_the_row("error t");
+    beside_line(&world, "error t");
     world.follows(&machine(), "UPDATE machine SET name = 'unharmed'");
 
     world.follows(&line(), LINE);
     assert!(world.reaches("line", "live")["error"].is_null());
-    beside_the_row("live");
+    beside_line(&world, "live");
 }
 
 #[test]

@@ -123,8 +123,13 @@ fn doctor_names_what_an_acl_lacks() {
         "resetkeys",
         "resetchannels",
     ]);
-    for (code, finding) in [(1, "the ACL denies"), (1, "the ACL denies"), (0, "without client tracking")] {
+    for (code, finding, rules) in [
+        (1, "the ACL denies", "walcache +exec +multi"),
+        (1, "the ACL denies", "walcache +unlink ~dev:config.*"),
+        (0, "without client tracking", "+client|tracking"),
+    ] {
         let fix = fix_for(&world, code, finding);
+        assert!(fix.contains(rules), "{fix}");
         world.redis.run(&fix.split(',').next().unwrap().split(' ').collect::<Vec<_>>());
     }
     world.cli(&["doctor"]).succeeds("client tracking reports");

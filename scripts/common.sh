@@ -28,7 +28,8 @@ if ((EUID == 0)); then
 else
     tools=${WALCACHE_TOOLS_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/walcache}
 fi
-PATH=$PATH:$tools/usr/bin:$HOME/.cargo/bin
+# Chromium's launcher in usr/bin looks only for an installed browser.
+PATH=$PATH:$tools/usr/lib/chromium:$tools/usr/bin:$HOME/.cargo/bin
 
 use_unpacked_libraries() {
     local dir

@@ -8,6 +8,9 @@ use tokio_postgres::error::DbError;
 /// The result of anything that walcache does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// In a message, what follows this and a code may quote a row's values.
+const SQLSTATE: &str = "SQLSTATE ";
+
 /// How far a failure reaches, which decides what is done about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
@@ -69,6 +72,18 @@ impl Error {
         self.code.as_deref() == Some(code)
     }
 
+    /// Marks an error that came while rows were read, for [`without_values`]. Any class can quote one: a cast to
+    /// `regclass` raises 42P01. Only those about the server, the connection and privileges are taken not to.
+    pub(crate) fn raised_by_rows(self) -> Self {
+        let is_harmless = |code: &str| {
+            ["08", "25", "28", "40", "42501", "53", "55", "57"].iter().any(|class| code.starts_with(class))
+        };
+        match self.code.clone().filter(|code| is_sqlstate(code) && !is_harmless(code)) {
+            Some(code) => self.context(format_args!("{SQLSTATE}{code}")),
+            None => self,
+        }
+    }
+
     /// Says what was being done.
     pub(crate) fn context(self, doing: impl Display) -> Self {
         Self { message: format!("{doing}: {}", self.message), ..self }
@@ -87,6 +102,30 @@ impl Error {
     pub(crate) fn cause_and_fix(&self) -> (&str, Option<&str>) {
         self.message.split_once(". Fix: ").map_or((&self.message, None), |(cause, fix)| (cause, Some(fix)))
     }
+}
+
+fn is_sqlstate(code: &str) -> bool {
+    code.len() == 5 && code.bytes().any(|byte| byte.is_ascii_digit())
+}
+
+/// A message that is fit for people who may not read the rows.
+pub(crate) fn without_values(message: &str) -> String {
+    let Some((before, marked)) = message.split_once(SQLSTATE) else { return message.to_owned() };
+    let code = marked.get(..5).unwrap_or_default();
+    let condition = match code {
+        "21000" => "a subquery returns more than one row",
+        "22003" => "a number is out of range",
+        "22007" | "22008" => "a date or time is not valid",
+        "22012" => "division by zero",
+        "22P02" => "a text is not valid for its type",
+        _ if code.starts_with("22") => "a data exception",
+        _ if code.starts_with("23") => "a constraint is violated",
+        _ if code.starts_with("P0") => "a function raises an error",
+        _ => "Postgres raises an error",
+    };
+    format!(
+        "{before}{condition} ({SQLSTATE}{code}). Fix: see the full message, which may quote a row, in `walcache status`"
+    )
 }
 
 impl From<&DbError> for Error {

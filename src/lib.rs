@@ -1,5 +1,14 @@
 //! Keeps Redis equal to the result of Postgres queries, by following the logical replication stream.
 //!
+//! A program embeds it with [`Settings`] and a [`Pipeline`]. The caches are the rows of the registry table, as they
+//! are for `walcache run`.
+//!
+//! ```no_run
+#![doc = include_str!("../docs/embed.rs")]
+//! ```
+//!
+//! # Inside
+//!
 //! Data flows one way, and one task writes to Redis:
 //!
 //! | Module | Its job | I/O |
@@ -10,7 +19,8 @@
 //! | `postgres` | connections, slot, publication, stream, catalog, registry, snapshots | Postgres |
 //! | `store` | key names, the commit, the checkpoint, `global:config` | Redis |
 //! | `engine` | transactions, re-reads and full syncs to batches; recovery | through those two |
-//! | `observe` | status, metrics, HTTP | |
+//! | `observe` | status and metrics | none |
+//! | `http` | the status page, metrics, health checks and `/wait` | HTTP |
 //! | `cli` | one file for each command | |
 
 #[doc(hidden)]
@@ -18,11 +28,13 @@ pub mod cli;
 mod engine;
 mod error;
 mod finding;
+mod http;
 #[doc(hidden)]
 pub mod json;
 mod observe;
 #[doc(hidden)]
 pub mod pgoutput;
+mod pipeline;
 #[doc(hidden)]
 pub mod plan;
 mod postgres;
@@ -30,4 +42,9 @@ mod settings;
 mod store;
 
 pub use error::{Error, Result};
+pub use json::Style as JsonStyle;
+pub use observe::{CacheState, CacheStatus, Ignored, SlotStatus, Status, Totals};
+pub use pipeline::Pipeline;
+pub use plan::Mode;
 pub use settings::Settings;
+pub use store::{DeadLetter, Events};

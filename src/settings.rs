@@ -9,6 +9,7 @@ use pgwire_replication::Lsn;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result};
+use crate::http::Listen;
 use crate::json::Style;
 use crate::postgres::Target;
 use crate::store::{Address, Events, Keys};
@@ -51,9 +52,9 @@ pub struct Settings {
     #[arg(long, global = true, env = "WALCACHE_JSON_STYLE", ignore_case = true, default_value = "postgres")]
     #[arg(value_parser = Trimmed(EnumValueParser::<Style>::new()))]
     pub json_style: Style,
-    /// Where to serve the status page, metrics and health checks, or "off"
-    #[arg(long, global = true, env = "WALCACHE_HTTP", value_name = "ADDRESS", default_value = "127.0.0.1:9736")]
-    pub http: String,
+    /// Where to serve the status page, metrics and health checks, or "off" [default: 127.0.0.1:9736]
+    #[arg(long, global = true, env = "WALCACHE_HTTP", value_name = "ADDRESS")]
+    pub http: Option<String>,
     /// Past this much unconfirmed WAL, give up the slot's backlog and sync later
     #[arg(long, global = true, env = "WALCACHE_MAX_RETAINED_WAL", value_name = "SIZE", default_value = "10GB")]
     #[arg(value_parser = |text: &str| text.trim().parse::<ByteSize>().map(|size| size.0))]
@@ -99,6 +100,19 @@ impl<P: TypedValueParser> TypedValueParser for Trimmed<P> {
     }
 }
 
+impl Settings {
+    /// The defaults of `walcache run` for this database, except that [`http`](Self::http) is off.
+    ///
+    /// walcache's environment variables are not read. The `PG*` variables still fill what the URL omits.
+    pub fn new(database_url: impl Into<String>) -> Self {
+        use clap::{Args, FromArgMatches};
+        let flags = Self::augment_args(clap::Command::new("walcache")).mut_args(|flag| flag.env(None));
+        let defaults = flags.try_get_matches_from(["walcache"]).and_then(|matches| Self::from_arg_matches(&matches));
+        let defaults = defaults.expect("every setting has a valid default");
+        Self { database_url: Some(database_url.into()), http: Some("off".into()), ..defaults }
+    }
+}
+
 /// A time such as `90s` or `1h 30m`. A bare number is seconds.
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_lowercase();
@@ -138,6 +152,7 @@ pub(crate) struct Config {
     pub registry: String,
     pub events: Events,
     pub style: Style,
+    pub http: Option<Listen>,
     pub max_retained_wal: u64,
     pub audit_interval: Option<Duration>,
     pub query_timeout: Duration,
@@ -169,6 +184,10 @@ impl Config {
             registry: unless_blank(Some(&settings.registry)).unwrap_or("public.kv_cache_table").to_owned(),
             events: settings.events,
             style: settings.json_style,
+            http: match unless_blank(settings.http.as_deref()) {
+                Some(text) => unless_off(text).map(Listen::parse).transpose()?,
+                None => Some(Listen::DEFAULT),
+            },
             max_retained_wal: settings.max_retained_wal,
             audit_interval: settings.audit_interval,
             query_timeout: settings.query_timeout,

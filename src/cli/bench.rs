@@ -149,7 +149,7 @@ fn scratch(settings: &Settings) -> Result<Config> {
     });
     settings.registry = format!("{name}.walcache_bench_registry");
     (settings.slot, settings.publication) = (Some(name), None);
-    (settings.global_key, settings.http) = ("off".into(), "off".into());
+    (settings.global_key, settings.http) = ("off".into(), Some("off".into()));
     (settings.events, settings.audit_interval) = (Events::Pubsub, None);
     Config::new(&settings)
 }

@@ -167,7 +167,7 @@ async fn execute(cli: Cli) -> Result<Verdict> {
         Command::Verify(args) => verify::run(&config, &args).await,
         Command::Slot(command) => slot::run(&config, &command).await,
         Command::Bench(args) => bench::run(&cli.settings, &args).await,
-        Command::Run => run::run(config).await,
+        Command::Run => run::run(&cli.settings).await,
         Command::Status(args) => status::run(&config, &args).await,
     }
 }

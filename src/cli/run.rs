@@ -1,24 +1,20 @@
 //! `walcache run`
 
-use std::sync::Arc;
-
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Verdict;
-use crate::engine::Daemon;
-use crate::error::{Error, Result};
-use crate::settings::Config;
+use crate::{Error, Pipeline, Result, Settings};
 
-pub(super) async fn run(config: Arc<Config>) -> Result<Verdict> {
-    let daemon = Daemon::new(config);
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signals, stop) = (signal(kind).map_err(Error::session)?, daemon.stop.clone());
-        tokio::spawn(async move {
-            signals.recv().await;
-            stop.cancel();
-        });
+pub(super) async fn run(settings: &Settings) -> Result<Verdict> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::session)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::session)?;
+    let pipeline = Pipeline::start(settings)?;
+    tokio::select! {
+        _ = terminate.recv() => pipeline.stop(),
+        _ = interrupt.recv() => pipeline.stop(),
+        _ = pipeline.finished() => {}
     }
-    daemon.run().await?;
+    pipeline.finished().await?;
     tracing::info!("stopped");
     Ok(Verdict::Fine)
 }

@@ -295,7 +295,7 @@ impl Cache {
         } else {
             self.rereads.abandon();
             self.syncs.request(Cause::Plan, Some(Point::default()));
-            self.set_error(Some(&error.to_string()));
+            self.set_error(Some(&error.clone().raised_by_rows().to_string()));
         }
     }
 

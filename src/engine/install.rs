@@ -89,6 +89,9 @@ impl Mirror {
 
     fn reroute(&mut self) {
         self.routes.rebuild(&self.caches.all);
+        self.context
+            .board
+            .set_plans(self.caches.all.iter().filter_map(|(id, cache)| Some((id, cache.plan.as_deref()?))));
         self.dependents.clear();
         for (position, plan) in
             self.caches.all.values().enumerate().filter_map(|(at, cache)| Some((at, cache.plan.as_ref()?)))

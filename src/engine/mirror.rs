@@ -19,7 +19,7 @@ use super::sync_queue::Cause;
 use super::wanted::Plans;
 use super::{removal, reread_queue, sync_queue};
 use crate::error::{Error, Result, Scope};
-use crate::observe::{Point, now_micros};
+use crate::observe::{Activity, Deed, Point, now_micros};
 use crate::plan::unknown_cache;
 use crate::postgres::control::Pulse;
 use crate::store::{Batch, CacheId, Milestone, Outcome, Refusals};
@@ -71,6 +71,7 @@ pub(super) struct Mirror {
     /// For each link map, the caches and sources that rely on it.
     pub dependents: HashMap<usize, Vec<(usize, usize)>>,
     pub barriers: Barriers,
+    pub deeds: Vec<(CacheId, Deed)>,
     removal: Option<AbortOnDropHandle<()>>,
     jobs: u64,
 }
@@ -80,6 +81,7 @@ pub(super) struct Receipt {
     pub point: Point,
     /// For each change, since when its cache has work outstanding.
     pub since: Vec<Option<Point>>,
+    activity: Activity,
     answers: Answers,
 }
 
@@ -88,8 +90,8 @@ impl Mirror {
         let mut caches =
             Caches { all: caches.map(|cache| (cache.space.id.clone(), cache)).collect(), dirty: Vec::new() };
         caches.edit_where(|_| true, |_| ());
-        let (routes, load, deferred, refusals, dependents, barriers, removal, jobs) = Default::default();
-        Self { context, caches, routes, progress, load, deferred, refusals, dependents, barriers, removal, jobs }
+        let (routes, load, deferred, refusals, dependents, barriers, deeds, removal, jobs) = Default::default();
+        Self { context, caches, routes, progress, load, deferred, refusals, dependents, barriers, deeds, removal, jobs }
     }
 
     pub fn on_event(&mut self, event: Event) -> Result<()> {
@@ -103,6 +105,7 @@ impl Mirror {
             Event::Reread(job, report) => {
                 if let Some(position) = self.running(&job, |cache| Some(cache.rereads.running.as_ref()?.number)) {
                     self.load.rereads += if let RereadReport::Rows(rows, _) = &report { rows.weight() } else { 0 };
+                    self.note_reread(position, &report);
                     self.caches.edit(position).on_reread(report);
                 }
             }
@@ -120,6 +123,7 @@ impl Mirror {
                     }
                     _ => 0,
                 };
+                self.note_sync(position, &report);
                 self.caches.edit(position).on_sync(report, |plan| self.routes.unseen(plan), self.progress.point());
                 if ended {
                     self.dependents
@@ -292,11 +296,12 @@ impl Mirror {
         self.load = Load::default();
         let answers = self.barriers.take_passed(checkpoint.lsn, &self.caches);
         let batch = Batch { checkpoint, changes, refusals: self.refusals.take(), housekeeping };
-        (batch, Receipt { point: self.progress.point(), since, answers })
+        let activity = Activity::new(self.progress.take_oldest_commit(), std::mem::take(&mut self.deeds));
+        (batch, Receipt { point: self.progress.point(), since, activity, answers })
     }
 
     pub fn on_stored(&mut self, batch: &Batch, receipt: Receipt, outcome: &Outcome) {
-        self.context.board.on_stored(batch, outcome, receipt.point, &receipt.since);
+        self.context.board.on_stored(batch, outcome, receipt.point, &receipt.since, &receipt.activity);
         receipt.answers.send();
         for id in &outcome.damaged {
             if let Some((position, _, cache)) =

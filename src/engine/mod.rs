@@ -8,6 +8,7 @@ mod barriers;
 mod cache;
 mod collect;
 mod context;
+mod deeds;
 mod id_set;
 mod install;
 mod mirror;

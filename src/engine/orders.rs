@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pgwire_replication::Lsn;
 use tokio::sync::oneshot;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::barriers::{Barrier, Until};
 use super::context::{Context, Event, abandoned};
@@ -68,6 +68,14 @@ impl Daemon {
     /// Returns when every commit so far, or up to `lsn`, shows in every cache, or in the one named.
     pub(crate) async fn wait(&self, lsn: Option<Lsn>, cache: Option<&str>) -> Result<Lsn> {
         self.insist(|context| async move { context.wait(lsn, cache).await }).await
+    }
+
+    /// Like [`Self::wait`] for every cache. The outer error is the timeout.
+    pub(crate) async fn wait_within(&self, lsn: Option<Lsn>, patience: Duration) -> Result<Result<Lsn>> {
+        timeout(patience, self.wait(lsn, None)).await.map_err(|_| {
+            let why = self.board.status().why_not_ready().unwrap_or("not every cache has caught up".into());
+            Error::busy(why).context(format_args!("timed out after {}", humantime::format_duration(patience)))
+        })
     }
 
     /// Returns when the full sync is sure to happen.

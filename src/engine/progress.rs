@@ -21,6 +21,8 @@ pub(super) struct Progress {
     /// to an earlier point, and has since written past our position, shows in no other way.
     unproven: bool,
     pub open: Option<Transaction>,
+    /// When the oldest commit was made that has reached a cache since the last batch, on our clock.
+    oldest_commit: Option<i64>,
 }
 
 pub(super) struct Transaction {
@@ -54,7 +56,15 @@ impl Progress {
     /// `start` is where the stream starts.
     pub fn new(checkpoint: Checkpoint, start: Lsn, pulse: &Pulse) -> Self {
         let unproven = start <= checkpoint.last_commit.0;
-        let mut progress = Self { checkpoint, as_of: 0, clock_offset: 0, ahead: VecDeque::new(), unproven, open: None };
+        let mut progress = Self {
+            checkpoint,
+            as_of: 0,
+            clock_offset: 0,
+            ahead: VecDeque::new(),
+            unproven,
+            open: None,
+            oldest_commit: None,
+        };
         progress.on_pulse(pulse);
         progress
     }
@@ -80,6 +90,11 @@ impl Progress {
         self.checkpoint
     }
 
+    /// When the oldest commit of the batch that ends here was made.
+    pub fn take_oldest_commit(&mut self) -> Option<i64> {
+        self.oldest_commit.take().or(self.open.as_ref().map(|open| open.before.as_of))
+    }
+
     pub fn begin(&mut self, xid: u32, commit_lsn: Lsn, committed_at: i64) -> Result<()> {
         let repeated = (commit_lsn, committed_at) == self.checkpoint.last_commit;
         if !repeated && (self.unproven || commit_lsn < self.checkpoint.lsn) {
@@ -101,6 +116,7 @@ impl Progress {
     pub fn commit(&mut self, end_lsn: Lsn) {
         let Some(open) = self.open.take() else { return };
         self.unproven = false;
+        self.oldest_commit = self.oldest_commit.or((open.rows > 0).then_some(open.before.as_of));
         self.checkpoint.last_commit = (open.commit_lsn, open.committed_at);
         if self.checkpoint.partial.0 == open.commit_lsn {
             self.checkpoint.partial = Default::default();

@@ -117,7 +117,7 @@ impl Pump {
     async fn consume(&mut self, filled: Result<()>, decoder: &mut Decoder) -> Result<()> {
         // Decoding would fail at the same place for ever, as when the publication was dropped.
         filled.map_err(|error| match error.scope {
-            Scope::Row | Scope::Cache if !error.is("57014") => Error::new(Scope::Slot, error),
+            Scope::Row | Scope::Cache if !error.is("57014") => Error::new(Scope::Slot, error.raised_by_rows()),
             _ => error,
         })?;
         let mut reply_wanted = false;

@@ -91,7 +91,7 @@ impl Reread {
                         [_] if failed == MAX_UNREADABLE => return Ok(Traced::TooMany),
                         [id] => {
                             failed += 1;
-                            unreadable.put(Row::dead(id, format!("{DATA_ERROR}{error}").as_bytes()));
+                            unreadable.put(Row::dead(id, format!("{DATA_ERROR}{}", error.raised_by_rows()).as_bytes()));
                         }
                         _ => stack.extend(ids.chunks(ids.len().div_ceil(2))),
                     }

@@ -3,14 +3,16 @@
 //! It shows only what Redis has confirmed, and judges lag when it is read. So if the engine is stuck, caches turn
 //! `behind` by themselves.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use parking_lot::Mutex;
 use pgwire_replication::Lsn;
 
-use super::status::{CacheState, CacheStatus, Ignored, SlotStatus, Status};
+use super::meters::{Activity, Meters};
+use super::metrics::{self, RedisFigures};
+use super::status::{CacheState, CacheStatus, Ignored, SlotStatus, Status, Totals};
 use super::{Point, now_micros};
-use crate::plan::REGISTRY_CACHE;
+use crate::plan::{Plan, REGISTRY_CACHE};
 use crate::postgres::control::Pulse;
 use crate::postgres::registry::Note;
 use crate::postgres::slot::Slot;
@@ -45,6 +47,9 @@ struct Sheet {
     caches: BTreeMap<CacheId, Entry>,
     refusals: Refusals,
     left_out: Vec<String>,
+    /// The tables that each cache follows.
+    tables: HashMap<CacheId, BTreeSet<String>>,
+    meters: Meters,
 }
 
 #[derive(Default)]
@@ -58,7 +63,7 @@ struct Entry {
 
 impl Board {
     pub fn new(config: &Config) -> Self {
-        let (stored, flushed, caches, refusals, left_out) = Default::default();
+        let (stored, flushed, caches, refusals, left_out, tables, meters) = Default::default();
         let slot = SlotStatus { name: config.slot.clone(), retained_bytes: None };
         Self(Mutex::new(Sheet {
             phase: Phase::Starting,
@@ -69,12 +74,19 @@ impl Board {
             caches,
             refusals,
             left_out,
+            tables,
+            meters,
         }))
     }
 
     pub fn set_phase(&self, phase: Phase) {
         let mut sheet = self.0.lock();
         sheet.has_connected |= matches!(phase, Phase::Standby | Phase::Connected);
+        if phase == Phase::Standby {
+            // What it knew as the leader goes stale.
+            (sheet.caches, sheet.refusals, sheet.stored, sheet.flushed) = Default::default();
+            sheet.slot.retained_bytes = None;
+        }
         sheet.phase = phase;
     }
 
@@ -117,6 +129,11 @@ impl Board {
         self.0.lock().caches.entry(id.clone()).and_modify(|entry| entry.rows = rows);
     }
 
+    pub fn set_plans<'a>(&self, plans: impl Iterator<Item = (&'a CacheId, &'a Plan)>) {
+        let tables = |plan: &Plan| plan.sources.iter().map(|source| source.label.clone()).collect();
+        self.0.lock().tables = plans.map(|(id, plan)| (id.clone(), tables(plan))).collect();
+    }
+
     pub fn set_slot(&self, slot: Option<Slot>) {
         self.0.lock().slot.retained_bytes = slot.map(|slot| slot.retained_bytes);
     }
@@ -131,15 +148,29 @@ impl Board {
     }
 
     /// `since` has an item for each of the batch's changes.
-    pub fn on_stored(&self, batch: &Batch, outcome: &Outcome, point: Point, since: &[Option<Point>]) {
-        let mut sheet = self.0.lock();
+    pub fn on_stored(
+        &self,
+        batch: &Batch,
+        outcome: &Outcome,
+        point: Point,
+        since: &[Option<Point>],
+        activity: &Activity,
+    ) {
+        let (sheet, now) = (&mut *self.0.lock(), now_micros());
+        sheet.meters.on_batch(activity, &outcome.written);
         (sheet.phase, sheet.stored) = (Phase::Streaming, point);
-        for ((change, &rows), &since) in batch.changes.iter().zip(&outcome.counts).zip(since) {
+        for (((change, &rows), &written), &since) in
+            batch.changes.iter().zip(&outcome.counts).zip(&outcome.written).zip(since)
+        {
             let entry = sheet.caches.entry(change.space.id.clone()).or_default();
+            sheet.meters.on_change(change, written, activity, entry.since, now);
             (entry.rows, entry.since) = (rows, since);
             change.record.iter().for_each(|record| entry.record = record.clone());
             match change.milestone {
-                Some(Milestone::Dropped { .. }) => _ = sheet.caches.remove(&change.space.id),
+                Some(Milestone::Dropped { .. }) => {
+                    sheet.caches.remove(&change.space.id);
+                    sheet.meters.caches.remove(&change.space.id);
+                }
                 Some(Milestone::Synced { .. }) => entry.synced_rows = None,
                 None => {}
             }
@@ -158,6 +189,7 @@ impl Board {
             Some(CacheStatus {
                 state: CacheState::of(record, lagging),
                 mode: record.mode,
+                tables: sheet.tables.get(id).into_iter().flatten().cloned().collect(),
                 rows: entry.rows,
                 in_global: record.in_global && record.filled && !too_large_for_global,
                 filled: record.filled,
@@ -187,13 +219,31 @@ impl Board {
         let oldest = outstanding.chain(sheet.unapplied_since()).filter(|&time| time > 0).min();
         Status {
             running: sheet.phase != Phase::Stopped,
+            streaming: sheet.phase == Phase::Streaming,
+            standby: sheet.phase == Phase::Standby,
             error: if let Phase::Down(error) = &sheet.phase { Some(error.clone()) } else { None },
             lsn: Some(sheet.stored.lsn).filter(|lsn| !lsn.is_zero()).map(|lsn| lsn.to_string()),
             lag_ms: oldest.map_or(0, |time| (now - time).max(0) as u64 / 1000),
+            lag_bytes: if sheet.stored.lsn.is_zero() {
+                0
+            } else {
+                sheet.flushed.lsn.0.saturating_sub(sheet.stored.lsn.0)
+            },
             slot: sheet.slot.clone(),
+            totals: Totals {
+                written_rows: sheet.meters.rows_written,
+                changed_rows: sheet.meters.latency.count,
+                latency_ms: sheet.meters.latency.sum * 1e3,
+            },
             ignored: sheet.refusals.not_in_directus.iter().map(ignored).collect(),
             caches,
         }
+    }
+
+    /// `redis` is `None` if it did not answer.
+    pub fn metrics(&self, redis: Option<&RedisFigures>) -> String {
+        let status = self.status();
+        metrics::render(&status, &self.0.lock().meters, redis)
     }
 
     /// What should stand in `sync_state` and `sync_error`, by registry row.

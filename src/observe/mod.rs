@@ -1,12 +1,16 @@
 //! What operators see.
 
 mod board;
+mod meters;
+mod metrics;
 mod status;
 
 use pgwire_replication::Lsn;
 
 pub(crate) use self::board::{Board, Phase};
-pub(crate) use self::status::{CacheState, Status};
+pub(crate) use self::meters::{Activity, Deed};
+pub(crate) use self::metrics::RedisFigures;
+pub use self::status::{CacheState, CacheStatus, Ignored, SlotStatus, Status, Totals};
 
 /// Every commit that ends at or before `lsn`, and every one made up to `as_of`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,41 +2,72 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::without_values;
 use crate::plan::Mode;
 use crate::store::{DeadLetter, Record};
 
+/// The state of a pipeline and its caches.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Status {
     pub running: bool,
+    /// It leads, and applies the stream.
+    pub streaming: bool,
+    /// It waits to take over from another walcache.
+    pub standby: bool,
     /// Why a running daemon is not streaming.
     pub error: Option<String>,
+    /// The checkpoint: every commit that ends at or before it is applied.
     pub lsn: Option<String>,
     /// The age of the oldest commit not yet applied.
     pub lag_ms: u64,
+    /// The WAL between the checkpoint and what Postgres had flushed at most a second ago.
+    pub lag_bytes: u64,
     pub slot: SlotStatus,
+    pub totals: Totals,
     pub caches: Vec<CacheStatus>,
     /// Published registry rows that do not count.
     pub ignored: Vec<Ignored>,
 }
 
+/// Counts since the pipeline started.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Rows written to Redis or deleted there.
+    pub written_rows: u64,
+    /// Those of them that a commit caused.
+    pub changed_rows: u64,
+    /// The sum of their times from commit to Redis.
+    pub latency_ms: f64,
+}
+
+/// The replication slot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct SlotStatus {
     pub name: String,
     /// WAL that Postgres keeps for the slot. `None` if there is no slot, or Postgres cannot be asked.
     pub retained_bytes: Option<u64>,
 }
 
+/// A published registry row that does not count.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Ignored {
     pub name: String,
     pub reason: String,
 }
 
+/// The state of one cache.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct CacheStatus {
     pub name: String,
     pub state: CacheState,
     pub mode: Option<Mode>,
+    /// The tables whose changes it follows.
+    pub tables: Vec<String>,
     pub rows: u64,
     pub in_global: bool,
     /// It asks to be in `global:config`, and does not fit.
@@ -54,6 +85,7 @@ pub struct CacheStatus {
     pub error: Option<String>,
 }
 
+/// The promises on freshness hold while a cache is `Live`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CacheState {
@@ -75,12 +107,34 @@ impl CacheState {
         }
     }
 
+    /// In lower case, as in JSON.
     pub fn name(self) -> &'static str {
         ["syncing", "live", "behind", "error"][self as usize]
     }
 }
 
 impl Status {
+    /// Ready means streaming, with no first fill pending. A cache in error has none pending.
+    pub(crate) fn why_not_ready(&self) -> Option<String> {
+        let filling = self.caches.iter().find(|cache| !cache.filled && cache.state != CacheState::Error);
+        match (&self.error, filling) {
+            (Some(error), _) => Some(format!("not streaming: {error}")),
+            _ if self.standby => Some("this walcache is a standby".into()),
+            _ if !self.streaming => Some("not streaming yet".into()),
+            (None, filling) => filling.map(|cache| format!("the cache {:?} is in its first fill", cache.name)),
+        }
+    }
+
+    /// For people who may not read the rows.
+    pub(crate) fn without_values(mut self) -> Self {
+        let of_caches = self.caches.iter_mut().flat_map(|cache| {
+            cache.error.iter_mut().chain(cache.dead_letter_list.iter_mut().map(|letter| &mut letter.reason))
+        });
+        of_caches.chain(&mut self.error).for_each(|message| *message = without_values(message));
+        self
+    }
+
+    /// It runs, reaches both servers, and has no cache in error.
     pub fn is_healthy(&self) -> bool {
         self.running && self.error.is_none() && self.caches.iter().all(|cache| cache.state != CacheState::Error)
     }

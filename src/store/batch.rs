@@ -43,8 +43,19 @@ pub(crate) enum Milestone {
 pub(crate) struct Outcome {
     /// For each change in order, its cache's rows afterwards.
     pub counts: Vec<u64>,
+    /// For each change in order.
+    pub written: Vec<Written>,
     /// Caches whose keys someone else has changed.
     pub damaged: Vec<CacheId>,
     /// Set when the caches that do not fit in `global:config` have changed.
     pub left_out: Option<Vec<String>>,
+}
+
+/// What a change came to, without the rows that Redis held already.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Written {
+    pub rows: u64,
+    pub bytes: u64,
+    /// Offered rows that Redis lacked, or held with another value.
+    pub mended: u64,
 }

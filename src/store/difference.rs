@@ -2,7 +2,7 @@
 
 use redis::cmd;
 
-use super::batch::{Change, Milestone};
+use super::batch::{Change, Milestone, Written};
 use super::events::{Events, MAX_SNAPSHOT_BYTES};
 use super::global::stored_rows;
 use super::reader::{PAGE, Reader};
@@ -17,6 +17,7 @@ pub(super) struct Difference<'a> {
     pub rows: Vec<(Row<'a>, bool)>,
     /// For a snapshot event: the count, and the rows if they are few.
     pub snapshot: Option<(u64, Option<Rows>)>,
+    mended: u64,
 }
 
 impl<'a> Difference<'a> {
@@ -36,13 +37,15 @@ impl<'a> Difference<'a> {
         let (compared, looked_up) = (ids(&compares), ids(&looks_up));
         let (held, indexed) = tokio::try_join!(reader.rows(space, &compared), reader.indexed(space, &looked_up))?;
         let (mut held, mut indexed) = (held.into_iter(), indexed.into_iter());
-        let (mut rows, mut growth) = (Vec::new(), 0);
+        let (mut rows, mut growth, mut mended) = (Vec::new(), 0, compared.len() as u64);
         for row in change.rows.iter() {
             let same = compares(&row) && held.next().flatten().as_deref() == Some(row.json);
             let was_there = if looks_up(&row) { indexed.next() } else { None };
             growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
             if !(same && was_there == Some(true)) {
                 rows.push((row, announces && !change.quiet && (row.exists() || was_there == Some(true))));
+            } else {
+                mended -= 1;
             }
         }
         let mut snapshot = None;
@@ -51,11 +54,12 @@ impl<'a> Difference<'a> {
             let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
             snapshot = Some((count.saturating_add_signed(growth), rows));
         }
-        Ok(Self { change, rows, snapshot })
+        Ok(Self { change, rows, snapshot, mended })
     }
 
     /// The commands for its rows, index entries and dead letters.
-    pub async fn write(&self, transaction: &mut Transaction<'_>) -> Result<()> {
+    pub async fn write(&self, transaction: &mut Transaction<'_>) -> Result<Written> {
+        let mut written = Written { rows: self.rows.len() as u64, bytes: 0, mended: self.mended };
         let Change { space, dead_letters, milestone, .. } = self.change;
         let mut scratch = Vec::new();
         for (exists, on_keys, on_fields, on_index) in
@@ -76,6 +80,7 @@ impl<'a> Difference<'a> {
                 if count == 0 {
                     break;
                 }
+                written.bytes += bytes as u64;
                 transaction.push(values).await?;
                 if space.stem.is_some() {
                     transaction.push(index).await?;
@@ -91,7 +96,7 @@ impl<'a> Difference<'a> {
             keys.iter().for_each(|id| space.push_key(&mut unlink, id, &mut scratch));
             transaction.push(unlink).await?;
         }
-        Ok(())
+        Ok(written)
     }
 }
 

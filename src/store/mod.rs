@@ -19,7 +19,7 @@ mod state;
 mod transaction;
 mod writer;
 
-pub(crate) use self::batch::{Batch, Change, Milestone, Outcome};
+pub(crate) use self::batch::{Batch, Change, Milestone, Outcome, Written};
 pub(crate) use self::checkup::check;
 pub use self::events::Events;
 pub(crate) use self::keys::{CacheId, Keys, Space};
@@ -28,5 +28,6 @@ pub(crate) use self::mailbox::{Letter, Mailbox};
 pub(crate) use self::reader::Reader;
 pub(crate) use self::rows::{Op, Row, Rows};
 pub(crate) use self::scratch::Subscription;
-pub(crate) use self::state::{Checkpoint, DeadLetter, Origin, Record, Refusals, State};
+pub use self::state::DeadLetter;
+pub(crate) use self::state::{Checkpoint, Origin, Record, Refusals, State};
 pub(crate) use self::writer::Writer;

@@ -37,6 +37,7 @@ pub(crate) struct Origin {
     pub crash_epoch: String,
 }
 
+/// A row that cannot be cached.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeadLetter {
     pub id: String,

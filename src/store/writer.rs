@@ -159,7 +159,7 @@ impl Writer {
         self.fields.extend(self.counts.fields_for(batch));
 
         let mut aborts = 0;
-        while !self.attempt(batch, &differences, &mut outcome.counts).await? {
+        while !self.attempt(batch, &differences, &mut outcome).await? {
             aborts += 1;
             if aborts > 2 * MAX_ABORTS {
                 return Err(Error::busy("someone keeps writing to walcache's state hash"));
@@ -206,13 +206,14 @@ impl Writer {
     }
 
     /// Sends the batch once. Says whether it was applied.
-    async fn attempt(&mut self, batch: &Batch, differences: &[Difference<'_>], counts: &mut Vec<u64>) -> Result<bool> {
+    async fn attempt(&mut self, batch: &Batch, differences: &[Difference<'_>], outcome: &mut Outcome) -> Result<bool> {
         let link = self.link.clone();
         let mut transaction = Transaction::new(&link);
         // Where each change's commands end.
         let mut ends = Vec::with_capacity(differences.len());
+        outcome.written.clear();
         for difference in differences {
-            difference.write(&mut transaction).await?;
+            outcome.written.push(difference.write(&mut transaction).await?);
             transaction.push(difference.change.space.count_command()).await?;
             ends.push(transaction.len);
         }
@@ -252,7 +253,7 @@ impl Writer {
         if let (false, Some(global)) = (self.check_arming(arming)?, &mut self.global) {
             global.read_foreign().await?;
         }
-        *counts = ends
+        outcome.counts = ends
             .iter()
             .map(|end| if let Some(&Value::Int(count)) = replies.get(end - 1) { count as u64 } else { 0 })
             .collect();

@@ -17,6 +17,7 @@
 
 mod events;
 mod host;
+mod http;
 mod oracle;
 mod postgres;
 mod process;
@@ -28,6 +29,7 @@ mod world;
 
 pub use self::events::{Event, Subscriber};
 pub use self::host::{Port, scratch_dir, seed};
+pub use self::http::{Http, optional_tool};
 pub use self::oracle::{Json, Oracle};
 pub use self::postgres::Postgres;
 pub use self::process::Process;

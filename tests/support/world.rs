@@ -3,7 +3,7 @@
 use postgres_protocol::escape::escape_literal;
 use serde_json::Value;
 
-use super::{Oracle, Outcome, Postgres, Process, Redis, Subscriber, Walcache, equal, eventually, holds};
+use super::{Http, Oracle, Outcome, Postgres, Process, Redis, Subscriber, Walcache, equal, eventually, holds};
 
 pub struct World {
     pub postgres: Postgres,
@@ -19,6 +19,12 @@ impl World {
     pub fn on(postgres: Postgres, redis: Redis) -> Self {
         let walcache = Walcache::new(&postgres.url(), &redis.url());
         Self { postgres, redis, walcache }
+    }
+
+    /// A world whose daemon serves HTTP.
+    pub fn serving() -> (Self, Http) {
+        let http = Http::reserve();
+        (Self::new().with("WALCACHE_HTTP", &http.address()), http)
     }
 
     /// Sets one of walcache's environment variables. The checks here follow it.

@@ -1,0 +1,149 @@
+//! What each path answers. Nothing here changes anything, and no answer holds a row's value.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::Authority;
+use hyper::{Method, Response, StatusCode};
+use pgwire_replication::Lsn;
+use serde_json::json;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::{Instant, timeout};
+
+use super::{MAX_CONNECTIONS, page};
+use crate::engine::Daemon;
+use crate::error::without_values;
+use crate::observe::RedisFigures;
+use crate::settings::{duration, lsn};
+use crate::store::Reader;
+
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(300);
+/// It leaves room for health checks and scrapes.
+const MAX_WAITING: usize = MAX_CONNECTIONS - 64;
+/// A scrape must not fail because Redis does.
+const REDIS_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Site {
+    daemon: Arc<Daemon>,
+    on_loopback: bool,
+    waiting: Semaphore,
+    /// Not the session's connection: there is no session while Redis is full, which is when its figures matter.
+    redis: Mutex<Option<Reader>>,
+}
+
+impl Site {
+    pub fn new(daemon: Arc<Daemon>, on_loopback: bool) -> Self {
+        Self { daemon, on_loopback, waiting: Semaphore::new(MAX_WAITING), redis: Mutex::default() }
+    }
+
+    pub async fn answer(&self, request: &Parts) -> Response<String> {
+        // Otherwise any web page could read this server, under a name of its own that resolves to loopback.
+        if self.on_loopback && !request.headers.get_all(header::HOST).iter().all(is_local) {
+            return failure(StatusCode::FORBIDDEN, "on loopback, the Host must be localhost or a loopback address");
+        } else if ![Method::GET, Method::HEAD].contains(&request.method) {
+            let mut response = failure(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are served");
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return response;
+        }
+        let board = &self.daemon.board;
+        match request.uri.path() {
+            "/" => respond(StatusCode::OK, "text/html; charset=utf-8", page::HTML.into()),
+            "/status" => respond_json(StatusCode::OK, &board.status().without_values()),
+            "/metrics" => {
+                let redis = timeout(REDIS_PATIENCE, self.ask_redis()).await.ok().flatten();
+                respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", board.metrics(redis.as_ref()))
+            }
+            "/healthz" => respond_json(StatusCode::OK, &json!({ "ok": true })),
+            "/readyz" => match board.status().why_not_ready() {
+                None => respond_json(StatusCode::OK, &json!({ "ok": true })),
+                Some(why) => failure(StatusCode::SERVICE_UNAVAILABLE, &why),
+            },
+            "/wait" => match wait_parameters(request.uri.query().unwrap_or_default()) {
+                Ok((lsn, patience)) => self.wait(lsn, patience).await,
+                Err(mistake) => failure(StatusCode::BAD_REQUEST, &mistake),
+            },
+            _ => failure(StatusCode::NOT_FOUND, "the paths are /, /status, /metrics, /healthz, /readyz and /wait"),
+        }
+    }
+
+    async fn wait(&self, lsn: Option<Lsn>, patience: Duration) -> Response<String> {
+        let Ok(_place) = self.waiting.try_acquire() else {
+            return failure(StatusCode::TOO_MANY_REQUESTS, &format!("{MAX_WAITING} requests are waiting already"));
+        };
+        match self.daemon.wait_within(lsn, patience).await {
+            Ok(Ok(lsn)) => respond_json(StatusCode::OK, &json!({ "lsn": lsn.to_string() })),
+            Ok(Err(error)) => failure(StatusCode::SERVICE_UNAVAILABLE, &error.to_string()),
+            Err(late) => failure(StatusCode::GATEWAY_TIMEOUT, &late.to_string()),
+        }
+    }
+
+    async fn ask_redis(&self) -> Option<RedisFigures> {
+        let (mut kept, config) = (self.redis.lock().await, &self.daemon.config);
+        // It is put back only once it has answered. Redis may have closed it since the last scrape.
+        let answering = async |reader: Reader| Some((reader.info("stats").await.ok()?, reader));
+        let reused = match kept.take() {
+            Some(reader) => answering(reader).await,
+            None => None,
+        };
+        let (stats, reader) = match reused {
+            Some(answered) => answered,
+            None => answering(Reader::connect(&config.redis, &config.keys).await.ok()?).await?,
+        };
+        let asked = Instant::now();
+        let memory = reader.info("memory").await.ok()?;
+        *kept = Some(reader);
+        Some(RedisFigures {
+            round_trip: asked.elapsed(),
+            used_memory: memory.get("used_memory"),
+            max_memory: memory.get("maxmemory"),
+            evicted_keys: stats.get("evicted_keys"),
+        })
+    }
+}
+
+fn is_local(host: &HeaderValue) -> bool {
+    Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+    })
+}
+
+fn wait_parameters(query: &str) -> Result<(Option<Lsn>, Duration), String> {
+    let (mut position, mut patience) = (None, Duration::from_secs(30));
+    for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
+        match &*name.to_lowercase() {
+            "lsn" | "timeout" if value.trim().is_empty() => {}
+            "lsn" => position = Some(lsn(&value).map_err(|fix| format!("lsn: {fix}"))?),
+            "timeout" => {
+                let time = duration(&value).ok().filter(|&time| time <= MAX_WAIT);
+                patience = time.ok_or("timeout: give a time between 1ms and 5m, such as 500ms or 30s")?;
+            }
+            _ => return Err(format!("{name:?} is no parameter of /wait, which takes lsn and timeout")),
+        }
+    }
+    Ok((position, patience))
+}
+
+fn failure(status: StatusCode, message: &str) -> Response<String> {
+    respond_json(status, &json!({ "error": without_values(message) }))
+}
+
+fn respond_json(status: StatusCode, value: &impl serde::Serialize) -> Response<String> {
+    respond(status, "application/json", serde_json::to_string(value).unwrap_or_default() + "\n")
+}
+
+fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response<String> {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CONTENT_SECURITY_POLICY, page::POLICY.as_str()),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -27,11 +27,11 @@ fn it_is_ready_while_it_streams_with_no_first_fill_pending() {
     world.redis.stop();
     http.comes_to("/readyz", 503, "not streaming");
     http.get("/healthz").is(200, "ok");
-    http.get("/metrics").is(200, "walcache_redis_up 0");
+    http.get("/metrics").is(200, "\nwalcache_redis_up 0\n");
     http.get("/wait?timeout=50ms").is(504, "not streaming");
     world.redis.start();
     http.comes_to("/readyz", 200, "ok");
-    http.get("/metrics").is(200, "walcache_redis_up 1");
+    http.get("/metrics").is(200, "\nwalcache_redis_up 1\n");
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn a_standby_is_healthy_and_not_ready() {
     http.comes_to("/readyz", 503, "standby");
     http.get("/healthz").is(200, "ok");
     http.get("/wait").is(503, "standby");
-    http.get("/metrics").is(200, "walcache_standby 1");
+    http.get("/metrics").is(200, "\nwalcache_standby 1\n");
     leader.terminate();
     http.comes_to("/readyz", 200, "ok");
 }

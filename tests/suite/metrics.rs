@@ -103,7 +103,8 @@ fn they_are_well_formed_and_all_that_the_docs_name() {
     let awkward = "a\"} 1 \\n{x";
     world.settles(&world.cache("machine", awkward, "SELECT * FROM machine"));
     world.register("machine");
-    let page = http.comes_to("/metrics", 200, "walcache_name_clashes 1").is(200, r#"{cache="a\"} 1 \\n{x"} 3"#).body;
+    let page =
+        http.comes_to("/metrics", 200, "\nwalcache_name_clashes 1\n").is(200, r#"{cache="a\"} 1 \\n{x"} 3"#).body;
     let series: Vec<_> =
         page.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.rsplit_once(' ')).collect();
     assert_eq!(BTreeSet::from_iter(series.iter().map(|(series, _)| series)).len(), series.len());

@@ -1,25 +1,79 @@
 //! `walcache explain`
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::database::Database;
 use super::{Verdict, say};
 use crate::error::Result;
-use crate::plan::{Follow, Mode, Plan, Registration};
+use crate::plan::{Follow, Format, Mode, Plan, Registration};
 use crate::settings::Config;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The cache's name
-    cache: String,
+    /// The cache's name [default: a map of all, from tables to caches to keys]
+    cache: Option<String>,
 }
 
 pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     let database = Database::open(config).await?;
-    let registration = database.named(&args.cache)?;
-    print(registration, &*database.plan(registration).await?);
+    let Some(name) = &args.cache else { return print_map(config, &database).await };
+    let registration = database.named(name)?;
+    let plan = database.plan(registration).await?;
+    print(registration, &plan);
+    section("Keys", keys(config, registration, &plan));
     Ok(Verdict::Fine)
+}
+
+async fn print_map(config: &Config, database: &Database) -> Result<Verdict> {
+    let (mut tables, mut caches, mut fine) = (BTreeMap::<_, BTreeSet<_>>::new(), Vec::new(), true);
+    for registration in &database.registry.registrations {
+        let name = registration.name.escape_debug().to_string();
+        match database.plan(registration).await {
+            Ok(plan) => {
+                plan.sources
+                    .iter()
+                    .for_each(|source| _ = tables.entry(source.label.clone()).or_default().insert(name.clone()));
+                caches.push((format!("{name} ({})", plan.mode.name()), keys(config, registration, &plan)));
+            }
+            Err(error) => {
+                fine = false;
+                caches.push((name, vec![format!("error: {error}")]));
+            }
+        }
+    }
+    say("Each table, and the caches that follow it:");
+    tables
+        .into_iter()
+        .for_each(|(table, caches)| say(format_args!("  {table} -> {}", Vec::from_iter(caches).join(", "))));
+    caches.into_iter().for_each(|(title, lines)| section(&title, lines));
+    Ok(Verdict::fine_if(fine))
+}
+
+/// Every key pattern that the cache writes or deletes.
+fn keys(config: &Config, registration: &Registration, plan: &Plan) -> Vec<String> {
+    let (keys, name) = (&config.keys, &registration.name);
+    let kind = if registration.format == Format::Hash { "hash" } else { "JSON string" };
+    let ttl = registration.ttl_seconds.map(|seconds| format!(", with a TTL of {seconds} s")).unwrap_or_default();
+    let own = [
+        (format!("config.{name}.<id>"), format!("the row, as a {kind}{ttl}")),
+        (format!("config.{name}.index"), "set of all ids".into()),
+    ];
+    let modelled = plan.model.iter().flat_map(|model| model.patterns()).map(|(key, what)| (key, what.to_owned()));
+    let mut all: Vec<_> =
+        own.into_iter().chain(modelled).map(|(key, what)| (format!("{}{key}", keys.prefix), what)).collect();
+    all.push((
+        keys.fresh(name),
+        format!("exists while the cache is at most {} ms stale", registration.max_staleness().as_millis()),
+    ));
+    all.extend(
+        registration.alias.iter().map(|alias| (keys.alias(alias), "the name of the alias's last filled cache".into())),
+    );
+    all.extend(
+        keys.global.iter().filter(|_| registration.in_global).map(|key| (key.clone(), "has an entry for it".into())),
+    );
+    let width = all.iter().map(|(key, _)| key.chars().count()).max().unwrap_or_default();
+    all.into_iter().map(|(key, what)| format!("{key:width$}  {what}")).collect()
 }
 
 fn print(registration: &Registration, plan: &Plan) {

@@ -3,6 +3,7 @@
 mod add;
 mod bench;
 mod database;
+mod diff;
 mod doctor;
 mod explain;
 mod progress;
@@ -74,6 +75,8 @@ enum Command {
     /// Compare Redis with Postgres, and list the ids that differ
     #[command(after_help = examples(&["verify", "verify machine --json"]))]
     Verify(verify::Args),
+    /// Compare two caches: their counts, ids and values
+    Diff(diff::Args),
     /// Reset or remove the replication slot
     #[command(subcommand)]
     #[command(after_help = examples(&["slot reset", "slot drop"]))]
@@ -164,6 +167,7 @@ async fn execute(cli: Cli) -> Result<Verdict> {
         Command::Explain(args) => explain::run(&config, &args).await,
         Command::Wait(args) => wait::run(&config, &args).await,
         Command::Resync(args) => resync::run(&config, &args).await,
+        Command::Diff(args) => diff::run(&config, &args).await,
         Command::Verify(args) => verify::run(&config, &args).await,
         Command::Slot(command) => slot::run(&config, &command).await,
         Command::Bench(args) => bench::run(&cli.settings, &args).await,

@@ -66,14 +66,16 @@ async fn verify(
     registration: &Registration,
 ) -> Result<Differences> {
     let plan = database.plan(registration).await?;
-    let space = config.keys.space(CacheId::Named(registration.name.as_str().into()));
+    let space = config.keys.modelled_space(CacheId::Named(registration.name.as_str().into()), plan.model.clone());
     let bar = progress::rows(&registration.name, reader.counts(std::slice::from_ref(&space)).await?.into_iter().sum());
-    let in_global = registration.in_global
-        && config.keys.global.is_some()
-        && !reader.state().await?.left_out.contains(&registration.name);
+    let label = reader
+        .state()
+        .await?
+        .global_label(&registration.name)
+        .filter(|_| registration.in_global && config.keys.global.is_some());
     let worker = database.pool.lease().await?;
     let progress = &|rows| bar.set_position(rows);
-    let differences = Verifier { config, reader, worker: &worker, space, plan: &plan, in_global, progress }.run().await;
+    let differences = Verifier { config, reader, worker: &worker, space, plan: &plan, label, progress }.run().await;
     worker.finish(differences).await
 }
 

@@ -16,7 +16,7 @@ use super::sync_queue::{Briefing, Cause, SyncQueue, Touches};
 use crate::error::{Error, Scope};
 use crate::observe::{Point, now_micros};
 use crate::plan::{Mode, Plan};
-use crate::store::{Change, DeadLetter, Milestone, Op, Record, Row, Rows, Space};
+use crate::store::{Change, DeadLetter, Lease, Milestone, Op, Record, Row, Rows, Space};
 
 /// A cache with more is in `error`.
 const MAX_DEAD_LETTERS: usize = 100_000;
@@ -45,6 +45,7 @@ pub(super) struct Cache {
     /// Its first fill was complete before this batch.
     was_filled: bool,
     pub refresh_every: Option<Duration>,
+    pub max_staleness: Duration,
     pub pending: Pending,
     pub rereads: RereadQueue,
     pub syncs: SyncQueue,
@@ -73,6 +74,7 @@ impl Cache {
             tenure: Tenure::Registered,
             plan: None,
             refresh_every: None,
+            max_staleness: Duration::ZERO,
             pending: Pending::default(),
             rereads: RereadQueue::resuming(Lsn(record.read_ahead)),
             retried: Instant::now(),
@@ -204,9 +206,11 @@ impl Cache {
     /// `xids` are the streamed transactions on its tables that no snapshot has seen yet.
     pub fn on_sync(&mut self, report: SyncReport, xids: impl FnOnce(&Plan) -> Vec<u32>, now: Point) {
         let (Some(running), Some(plan)) = (&mut self.syncs.running, &self.plan) else { return };
+        self.pending.thorough |= running.request.cause.is_thorough();
         match report {
             SyncReport::Begin(reply) => {
                 running.touches = Some(Touches::default());
+                self.syncs.began_at.0 = now_micros();
                 // Its result would count as touched, though it may predate what the sync is to bring.
                 self.rereads.restart();
                 let dead_letters = self.dead_letters.clone().into_iter().collect();
@@ -222,6 +226,7 @@ impl Cache {
                     self.syncs.restart();
                 }
             }
+            SyncReport::Misfits(misfits) => self.pending.misfits.extend(misfits),
             SyncReport::Rows(rows) => self.take_synced_rows(&rows),
             SyncReport::Ended(outcome, took) => {
                 self.syncs.note_duration(took);
@@ -249,6 +254,7 @@ impl Cache {
             cause.is_repair() || matches!(self.pending.milestone, Some(Milestone::Synced { announce: true, .. }));
         self.pending.milestone = Some(Milestone::Synced { announce, bytes: synced.bytes });
         (self.syncs.failures, self.syncs.must_await_writers) = (0, false);
+        self.syncs.began_at.1 = self.syncs.began_at.0;
         self.set_error(None);
         let record = &mut self.record;
         (record.filled, record.skipped, record.synced_at) = (true, synced.skipped, now_micros());
@@ -299,9 +305,30 @@ impl Cache {
         }
     }
 
+    /// `point` is how far the stream is applied.
+    pub fn lease(&self, point: Point) -> Lease {
+        let is_right =
+            self.plan.is_some() && self.record.error.is_none() && !self.syncs.cause().is_some_and(Cause::is_repair);
+        let mut point = self.since().map_or(point, |since| since.min(point));
+        let is_healthy =
+            is_right && now_micros() - point.as_of < self.max_staleness.max(Duration::from_secs(5)).as_micros() as i64;
+        // What the WAL does not show is only as fresh as the last sync.
+        if self.plan.as_ref().is_some_and(|plan| !plan.unobserved.is_empty()) {
+            point.as_of = point.as_of.min(self.syncs.began_at.1);
+        }
+        Lease { space: self.space.clone(), fresh: is_right.then_some((point, self.max_staleness)), is_healthy }
+    }
+
     /// Hands over what is pending. `in_pieces` says that the batch ends inside a transaction.
     pub fn cut(&mut self, in_pieces: bool) -> Change {
         let (cause, record) = (self.syncs.cause(), &mut self.record);
+        let is_checked = self.pending.thorough
+            || self.syncs.running.as_ref().is_some_and(|running| running.request.cause.is_thorough());
+        let thorough = is_checked && (self.space.model.is_some() || record.has_copies);
+        if let Some(plan) = &self.plan {
+            record.has_copies = plan.model.as_ref().is_some_and(|model| model.needs_copy())
+                || record.has_copies && cause.is_some_and(Cause::is_repair);
+        }
         record.needs_sync = cause.is_some_and(Cause::is_repair);
         record.behind = cause == Some(Cause::Backlog) || self.rereads.since().is_some();
         record.refresh_due = cause == Some(Cause::Change);
@@ -317,8 +344,8 @@ impl Cache {
         }
         let quiet = !std::mem::replace(&mut self.was_filled, record.filled);
         let changed = (self.stored.as_ref() != Some(record)).then(|| self.stored.insert(record.clone()).clone());
-        let Pending { rows, dead_letters, milestone, .. } = std::mem::take(&mut self.pending);
+        let Pending { rows, dead_letters, misfits, milestone, .. } = std::mem::take(&mut self.pending);
         self.dirty = false;
-        Change { space: self.space.clone(), rows, dead_letters, quiet, record: changed, milestone }
+        Change { space: self.space.clone(), rows, dead_letters, misfits, thorough, quiet, record: changed, milestone }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pgwire_replication::Lsn;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 
 use super::barriers::{Barrier, Until};
 use super::survey::Survey;
@@ -17,7 +17,7 @@ use crate::postgres::Snapshot;
 use crate::postgres::control::Control;
 use crate::postgres::pool::Pool;
 use crate::settings::Config;
-use crate::store::{CacheId, Reader, Rows};
+use crate::store::{CacheId, Misfit, Reader, Rows};
 
 pub(super) struct Context {
     pub config: Arc<Config>,
@@ -31,6 +31,8 @@ pub(super) struct Context {
     /// For what full syncs send, so that it never stands in line before a re-read.
     pub bulk: mpsc::Sender<Event>,
     pub surveys: mpsc::Sender<Survey>,
+    /// How often the server's pulse is taken.
+    pub pace: watch::Sender<Duration>,
     /// Asks for a look at the registry and the catalog now.
     pub replan: Notify,
     /// The same, answered with a position past every commit so far once the pump has the plans.
@@ -42,7 +44,7 @@ pub(super) enum Event {
     Await(Barrier),
     Reread(Job, RereadReport),
     Sync(Job, SyncReport),
-    /// The keys of these caches are gone, but for the rows with these ids.
+    /// The keys of these caches are gone, but for those listed.
     Purged(Result<Vec<(CacheId, Vec<Vec<u8>>)>>),
     /// Start a full sync of one cache, or of all.
     ForceSync(Option<String>, oneshot::Sender<Result<()>>),
@@ -73,6 +75,7 @@ pub(super) enum SyncReport {
     /// It is about to take its snapshot.
     Begin(oneshot::Sender<Briefing>),
     Snapshot(Snapshot),
+    Misfits(Vec<Misfit>),
     Rows(Rows),
     Ended(Result<Synced>, Duration),
 }

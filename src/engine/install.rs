@@ -15,7 +15,8 @@ impl Mirror {
         let unwanted = |cache: &Cache| cache.tenure == Tenure::Registered && !wanted.contains(&cache.space.id);
         self.caches.edit_where(unwanted, |cache| {
             cache.replan(None, None);
-            (cache.tenure, cache.record.fingerprint) = (Tenure::Leaving, 0);
+            // Its alias moves on before any of its keys go.
+            (cache.tenure, cache.record.fingerprint, cache.record.alias) = (Tenure::Leaving, 0, None);
         });
 
         // A cache whose keys would mix with those of one that is being removed waits for the removal.
@@ -35,6 +36,7 @@ impl Mirror {
         }
         self.refusals = Some(plans.refusals.clone());
         self.barriers.refusals = plans.refusals.clone();
+        self.context.pace.send_if_modified(|pace| std::mem::replace(pace, plans.pace()) != *pace);
         self.routes.registry = plans.registry;
         self.deferred = Some(plans).filter(|_| !leaving.is_empty());
         self.reroute();
@@ -63,10 +65,14 @@ impl Mirror {
         if std::mem::replace(&mut cache.record.revision, wanted.revision) != wanted.revision {
             cache.syncs.request(Cause::Change, Some(self.progress.point()));
         }
-        (cache.record.row, cache.refresh_every) = (wanted.row.clone(), wanted.refresh_every);
+        (cache.record.row, cache.refresh_every) = (wanted.registration.row.clone(), wanted.refresh_every);
+        cache.max_staleness = wanted.registration.max_staleness();
         // A row that cannot be read says nothing on this, and the cache keeps its last good data.
-        if matches!(readiness, Readiness::Ready { .. }) {
-            cache.record.in_global = wanted.in_global;
+        if let Readiness::Ready { plan, .. } = readiness {
+            let keys = &self.context.config.keys;
+            cache.record.in_global = wanted.registration.in_global && keys.global.is_some();
+            cache.record.alias = wanted.registration.alias.clone();
+            cache.space = keys.modelled_space(wanted.id.clone(), plan.model.clone());
         }
         if replanned || before != (cache.record.clone(), cache.plan.is_some()) || !cache.record.filled {
             self.caches.edit(position);

@@ -116,6 +116,7 @@ impl Mirror {
                 let ended = matches!(report, SyncReport::Ended(..));
                 self.load.syncs += match &report {
                     SyncReport::Rows(rows) => rows.weight(),
+                    SyncReport::Misfits(misfits) => misfits.len() * 256,
                     SyncReport::Ended(Ok(synced), _) => synced.last_rows.weight(),
                     SyncReport::Ended(Err(_), _) => {
                         self.context.replan.notify_one();
@@ -285,19 +286,24 @@ impl Mirror {
     pub fn cut(&mut self, housekeeping: bool) -> (Batch, Receipt) {
         let checkpoint = self.progress.cut();
         let in_pieces = self.progress.in_pieces();
-        let (mut changes, mut since) = (Vec::new(), Vec::new());
+        let (mut changes, mut since, mut leases, point) = (Vec::new(), Vec::new(), Vec::new(), self.progress.point());
         for position in self.caches.dirty.drain(..) {
             let cache = &mut self.caches.all[position];
             cache.record.in_pieces |=
                 self.progress.open.as_ref().is_some_and(|open| open.commit_lsn == cache.changed_by);
-            changes.push(cache.cut(in_pieces));
+            let change = cache.cut(in_pieces);
+            leases.extend((change.record.is_some() && !housekeeping).then(|| cache.lease(point)));
+            changes.push(change);
             since.push(cache.since());
+        }
+        if housekeeping {
+            leases.extend(self.caches.all.values().map(|cache| cache.lease(point)));
         }
         self.load = Load::default();
         let answers = self.barriers.take_passed(checkpoint.lsn, &self.caches);
-        let batch = Batch { checkpoint, changes, refusals: self.refusals.take(), housekeeping };
+        let batch = Batch { checkpoint, changes, leases, refusals: self.refusals.take(), housekeeping };
         let activity = Activity::new(self.progress.take_oldest_commit(), std::mem::take(&mut self.deeds));
-        (batch, Receipt { point: self.progress.point(), since, activity, answers })
+        (batch, Receipt { point, since, activity, answers })
     }
 
     pub fn on_stored(&mut self, batch: &Batch, receipt: Receipt, outcome: &Outcome) {

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use crate::plan::Shape;
-use crate::store::{Milestone, Op, Row, Rows};
+use crate::store::{Milestone, Misfit, Op, Row, Rows};
 
 #[derive(Default)]
 pub(super) struct Pending {
@@ -17,6 +17,9 @@ pub(super) struct Pending {
     /// In a link map, the rows whose link values in Redis are being replaced.
     pub departed: Vec<Vec<u8>>,
     pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
+    pub misfits: Vec<Misfit>,
+    /// A thorough sync has been at work since the last batch.
+    pub thorough: bool,
     pub milestone: Option<Milestone>,
 }
 

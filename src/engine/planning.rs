@@ -256,27 +256,28 @@ impl Planner {
         let (mut caches, mut link_maps) = (Vec::new(), BTreeMap::new());
         for Entry { registration, inspected, .. } in self.entries.values() {
             let mut refresh_every = None;
-            let readiness =
-                match inspected.as_ref().map_err(Clone::clone).and_then(|inspected| self.check_published(inspected)) {
-                    Err(error) if error.scope == Scope::Busy => Readiness::Waiting,
-                    Err(error) => Readiness::Failed(error.to_string()),
-                    Ok(Inspected { plan, marks }) => {
-                        refresh_every = plan.timer(registration);
-                        let mut maps = Vec::new();
-                        for map in plan.link_maps() {
-                            let fingerprint = self.fingerprint(map, marks, ());
-                            link_maps.insert(link_map_id(map), Readiness::Ready { plan: map.clone(), fingerprint });
-                            maps.push(fingerprint);
-                        }
-                        let fingerprint =
-                            self.fingerprint(plan, marks, (registration, self.context.config.style, maps));
-                        Readiness::Ready { plan: plan.clone(), fingerprint }
+            let readiness = match inspected
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(|inspected| self.check_alias(registration).and(self.check_published(inspected)))
+            {
+                Err(error) if error.scope == Scope::Busy => Readiness::Waiting,
+                Err(error) => Readiness::Failed(error.to_string()),
+                Ok(Inspected { plan, marks }) => {
+                    refresh_every = plan.timer(registration);
+                    let mut maps = Vec::new();
+                    for map in plan.link_maps() {
+                        let fingerprint = self.fingerprint(map, marks, ());
+                        link_maps.insert(link_map_id(map), Readiness::Ready { plan: map.clone(), fingerprint });
+                        maps.push(fingerprint);
                     }
-                };
+                    let fingerprint = self.fingerprint(plan, marks, (registration, self.context.config.style, maps));
+                    Readiness::Ready { plan: plan.clone(), fingerprint }
+                }
+            };
             caches.push(Wanted {
                 id: CacheId::Named(registration.name.as_str().into()),
-                row: registration.row.clone(),
-                in_global: registration.in_global && self.context.config.keys.global.is_some(),
+                registration: registration.clone(),
                 revision: if registration.name == REGISTRY_CACHE { self.registry.revision } else { 0 },
                 refresh_every,
                 readiness,
@@ -284,14 +285,24 @@ impl Planner {
         }
         let hidden = |(id, readiness)| Wanted {
             id,
-            row: String::new(),
-            in_global: false,
+            registration: Registration::default(),
             revision: 0,
             refresh_every: None,
             readiness,
         };
         caches.extend(link_maps.into_iter().map(hidden));
         Plans { caches, refusals, registry: self.registry.oid }
+    }
+
+    /// `global:config` has room for only one of an alias and a cache of that name, unless the cache has the alias too.
+    fn check_alias(&self, registration: &Registration) -> Result<()> {
+        match registration.alias.as_ref().and_then(|alias| self.entries.get(alias)) {
+            Some(Entry { registration: other, .. }) if other.alias != registration.alias => {
+                Err(Error::cache(format_args!("the alias {:?} is the name of another cache", other.name))
+                    .fix("choose another alias, or give that cache this alias too"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_published<'a>(&self, inspected: &'a Inspected) -> Result<&'a Inspected> {

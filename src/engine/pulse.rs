@@ -1,4 +1,4 @@
-//! Takes the server's pulse each second. That keeps the leader's lock alive, dates the checkpoint without writing to
+//! Takes the server's pulse each second, or as often as leases need. That keeps the leader's lock alive, dates the checkpoint without writing to
 //! an idle database, and guards the disk.
 
 use std::sync::Arc;
@@ -42,11 +42,15 @@ pub(super) async fn run(
     control: Arc<Control>,
     board: Arc<Board>,
     beats: watch::Sender<Beat>,
+    mut pace: watch::Receiver<Duration>,
 ) -> Result<()> {
     // A flush position that is not confirmable yet, and the transactions that hold it back.
     let mut held: Option<(Lsn, Vec<String>)> = None;
     loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        let pause = *pace.borrow_and_update();
+        if let Ok(changed) = tokio::time::timeout(pause, pace.changed()).await {
+            changed.map_err(Error::session)?;
+        }
         let (pulse, slot) = tokio::try_join!(control.pulse(), slot::find(control.client(), &config.slot))?;
         // What we hold back for their sake, those transactions would pin anyway.
         check_retention(

@@ -7,7 +7,7 @@ use pgwire_replication::Lsn;
 
 use super::context::{Context, Event};
 use crate::error::Result;
-use crate::store::{CacheId, Reader, Space};
+use crate::store::{CacheId, Found, Reader, Space};
 
 /// A cache of up to this many rows goes in the one `EXEC` that announces it.
 const SMALL: usize = 2000;
@@ -21,14 +21,14 @@ pub(super) async fn run(context: Arc<Context>, spaces: Vec<Arc<Space>>) {
     _ = context.tell(Event::Purged(purged.await)).await;
 }
 
-/// Deletes the caches' rows outside any transaction, but for at most `keep` of each, whose ids it gives.
+/// Deletes the caches' keys outside any transaction, but for at most `keep` of each, which it gives.
 pub(super) async fn purge(reader: &Reader, spaces: &[Arc<Space>], keep: usize) -> Result<Vec<(CacheId, Vec<Vec<u8>>)>> {
     let mut kept: HashMap<_, _> = spaces.iter().map(|space| (space.id.clone(), Vec::new())).collect();
-    let mut keys = reader.row_keys(spaces);
+    let mut keys = reader.cache_keys(spaces);
     while let Some(page) = keys.next().await? {
-        for (space, ids) in page {
+        for Found { space, ids, sets } in page {
             let kept = kept.entry(space.id.clone()).or_default();
-            kept.extend(ids);
+            kept.extend(ids.iter().map(|id| space.row_key(id)).chain(sets));
             if kept.len() > keep {
                 reader.purge(&space, &std::mem::take(kept)).await?;
             }

@@ -72,7 +72,8 @@ async fn open(daemon: &Daemon, after: Option<&Error>, tasks: &mut JoinSet<Result
         slot::remove(control.client(), &config.slot).await?;
     }
     let (beat_sender, beats) = watch::channel(Beat { pulse: control.pulse().await?, confirmable: Lsn::ZERO });
-    tasks.spawn(pulse::run(config.clone(), control.clone(), daemon.board.clone(), beat_sender));
+    let pace = watch::Sender::new(Duration::from_secs(1));
+    tasks.spawn(pulse::run(config.clone(), control.clone(), daemon.board.clone(), beat_sender, pace.subscribe()));
 
     let ((events, event_receiver), (bulk, bulk_receiver)) = (mpsc::channel(4), mpsc::channel(1));
     let ((surveys, survey_receiver), (looks, look_receiver)) = (mpsc::channel(4096), mpsc::channel(4096));
@@ -85,6 +86,7 @@ async fn open(daemon: &Daemon, after: Option<&Error>, tasks: &mut JoinSet<Result
         syncs: Workers::new(config.clone()),
         replan: Notify::new(),
         looks,
+        pace,
         control,
         events,
         bulk,

@@ -1,4 +1,5 @@
-//! Finds the caches that have stray keys: keys under their name whose id is not in their index.
+//! Finds the caches that have stray keys: keys under their name whose id is not in their index, and lookups or
+//! sorted sets, which may hold stray ids.
 //!
 //! Only a walk through the whole key space shows them, and that costs the same for one cache as for a thousand. So
 //! all syncs that are waiting share one walk, and a sync walks again only if this one found something.
@@ -31,12 +32,12 @@ pub(super) async fn serve(context: Arc<Context>, mut requests: mpsc::Receiver<Su
     let mut waiting = Vec::new();
     while requests.recv_many(&mut waiting, usize::MAX).await > 0 {
         let spaces: Vec<_> = waiting.iter().map(|survey| survey.space.clone()).collect();
-        let (mut keys, mut have_strays) = (context.reader.row_keys(&spaces), HashSet::new());
+        let (mut keys, mut have_strays) = (context.reader.cache_keys(&spaces), HashSet::new());
         while let Some(page) = keys.next().await? {
-            let indexed = page.iter().map(|(space, ids)| context.reader.indexed(space, ids));
-            for ((space, _), indexed) in page.iter().zip(futures_util::future::try_join_all(indexed).await?) {
-                if indexed.contains(&false) {
-                    have_strays.insert(space.id.clone());
+            let indexed = page.iter().map(|found| context.reader.indexed(&found.space, &found.ids));
+            for (found, indexed) in page.iter().zip(futures_util::future::try_join_all(indexed).await?) {
+                if indexed.contains(&false) || !found.sets.is_empty() {
+                    have_strays.insert(found.space.id.clone());
                 }
             }
         }

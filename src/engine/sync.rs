@@ -49,8 +49,7 @@ impl Sync {
         if let Some(time) = self.not_before.filter(|&time| time > Instant::now()) {
             sleep_until(time).await;
         }
-        let sweeps = self.cause.is_repair() || self.cause == Cause::Audit;
-        let strays = if sweeps { Some(survey::request(context, &self.space).await?) } else { None };
+        let strays = if self.cause.is_thorough() { Some(survey::request(context, &self.space).await?) } else { None };
         if self.must_await_writers {
             self.await_writers().await?;
         }
@@ -85,9 +84,15 @@ impl Sync {
                     strays.await
                 }
             };
-            let mut keys = context.reader.row_keys(if found? { std::slice::from_ref(&self.space) } else { &[] });
+            let mut keys = context.reader.cache_keys(if found? { std::slice::from_ref(&self.space) } else { &[] });
             while let Some(page) = keys.next().await? {
-                page.iter().for_each(|(_, ids)| collector.delete_unseen(ids));
+                for found in &page {
+                    collector.delete_unseen(&found.ids);
+                    context
+                        .reader
+                        .misfits(&self.space, &found.sets, |misfits| self.report(SyncReport::Misfits(misfits)))
+                        .await?;
+                }
                 self.send_full_chunk(&mut collector).await?;
             }
         }

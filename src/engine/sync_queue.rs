@@ -39,6 +39,11 @@ impl Cause {
         self >= Self::Damage
     }
 
+    /// It also looks for stray keys, and checks those of read models.
+    pub fn is_thorough(self) -> bool {
+        self.is_repair() || self == Self::Audit
+    }
+
     pub fn name(self) -> &'static str {
         ["audit", "timer", "change", "backlog", "damage", "request", "plan"][self as usize]
     }
@@ -124,6 +129,8 @@ pub(super) struct SyncQueue {
     pub took: Duration,
     /// What the one before the last took.
     pub took_before: Option<Duration>,
+    /// When the latest one, and the latest that succeeded, was about to take its snapshot, in Unix microseconds.
+    pub began_at: (i64, i64),
     /// When the last one ended.
     pub ended: Option<Instant>,
     /// Syncs that have failed in a row.

@@ -4,7 +4,7 @@
 //! collects suspects. They are looked at again several times, each after the daemon has caught up, and one counts only
 //! if neither side of it ever moves.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
@@ -18,7 +18,7 @@ use crate::plan::{Plan, fingerprint};
 use crate::postgres::pool::Worker;
 use crate::postgres::read;
 use crate::settings::Config;
-use crate::store::{Reader, Rows, Space};
+use crate::store::{Misfit, Reader, Rows, Space};
 
 /// It stops collecting suspects here.
 const MAX_SUSPECTS: usize = 100_000;
@@ -41,13 +41,18 @@ pub(crate) struct Differences {
 struct Held {
     row: Option<u64>,
     indexed: bool,
+    /// The keys of its read model are as its row implies.
+    complete: bool,
     /// `None` if the cache is not in `global:config`.
     global: Option<Option<u64>>,
 }
 
 impl Held {
     fn is(self, expected: Option<u64>) -> bool {
-        self.row == expected && self.indexed == expected.is_some() && self.global.is_none_or(|entry| entry == expected)
+        self.row == expected
+            && self.complete
+            && self.indexed == expected.is_some()
+            && self.global.is_none_or(|entry| entry == expected)
     }
 }
 
@@ -61,7 +66,8 @@ pub(crate) struct Verifier<'a> {
     pub worker: &'a Worker,
     pub space: std::sync::Arc<Space>,
     pub plan: &'a Plan,
-    pub in_global: bool,
+    /// Its name in `global:config`, if it is there.
+    pub label: Option<String>,
     /// Hears how many rows are done.
     pub progress: &'a (dyn Fn(u64) + Sync),
 }
@@ -70,13 +76,16 @@ impl Verifier<'_> {
     pub async fn run(&self) -> Result<Differences> {
         let mut found = Differences { name: self.name().to_owned(), ..Differences::default() };
         self.catch_up().await;
-        let mut suspects = self.first_pass(&mut found).await?;
+        let mut misfits = HashSet::new();
+        let mut suspects = self.first_pass(&mut found, &mut misfits).await?;
         let started = Instant::now();
         for round in 0..10 {
-            if suspects.is_empty() || round >= 3 && started.elapsed() > Duration::from_secs(2) {
+            if suspects.is_empty() && misfits.is_empty() || round >= 3 && started.elapsed() > Duration::from_secs(2) {
                 break;
             }
             self.look_again(&mut suspects).await?;
+            let sets: HashSet<_> = misfits.iter().map(|misfit| misfit.key.clone()).collect();
+            misfits = &misfits & &self.misfits(&Vec::from_iter(sets)).await?;
         }
         // A dead letter is absent by design.
         let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
@@ -91,7 +100,27 @@ impl Verifier<'_> {
             };
             list.push(String::from_utf8_lossy(&id).into_owned());
         }
+        // An id in a set where it does not belong is an orphan there. A key of the wrong type is listed by its name.
+        let mut strays: Vec<_> = misfits
+            .iter()
+            .map(|misfit| String::from_utf8_lossy(misfit.id.as_ref().unwrap_or(&misfit.key)).into_owned())
+            .collect();
+        let listed: HashSet<_> = found.orphan.iter().cloned().collect();
+        strays.retain(|id| !listed.contains(id));
+        strays.sort();
+        strays.dedup();
+        found.orphan.extend(strays);
         Ok(found)
+    }
+
+    async fn misfits(&self, sets: &[Vec<u8>]) -> Result<HashSet<Misfit>> {
+        let mut all = HashSet::new();
+        let collect = |misfits: Vec<Misfit>| {
+            all.extend(misfits.into_iter().take(MAX_SUSPECTS.saturating_sub(all.len())));
+            std::future::ready(Ok(()))
+        };
+        self.reader.misfits(&self.space, sets, collect).await?;
+        Ok(all)
     }
 
     fn name(&self) -> &str {
@@ -105,20 +134,20 @@ impl Verifier<'_> {
     }
 
     async fn global_entry(&self) -> Result<GlobalEntry> {
-        if !self.in_global {
-            return Ok(None);
-        }
+        let Some(label) = &self.label else { return Ok(None) };
         let document = self.reader.global().await?.unwrap_or_default();
         let entries = crate::json::members(&document).unwrap_or_default();
-        let rows =
-            entries.iter().rfind(|(name, _)| name == self.name()).and_then(|(_, rows)| crate::json::members(rows));
+        let rows = entries.iter().rfind(|(name, _)| name == label).and_then(|(_, rows)| crate::json::members(rows));
         Ok(Some(rows.into_iter().flatten().map(|(id, json)| (id.into_bytes(), fingerprint(json))).collect()))
     }
 
     async fn held<I: AsRef<[u8]>>(&self, ids: &[I], global: &GlobalEntry) -> Result<Vec<Held>> {
         let (rows, indexed) =
             tokio::try_join!(self.reader.rows(&self.space, ids), self.reader.indexed(&self.space, ids))?;
-        let held = ids.iter().zip(rows).zip(indexed).map(|((id, row), indexed)| Held {
+        let pairs: Vec<_> = ids.iter().zip(&rows).map(|(id, row)| (id.as_ref(), row.as_deref())).collect();
+        let complete = self.reader.are_complete(&self.space, &pairs).await?;
+        let held = ids.iter().zip(&rows).zip(indexed).zip(complete).map(|(((id, row), indexed), complete)| Held {
+            complete,
             row: row.as_deref().map(fingerprint),
             global: global.as_ref().map(|entry| entry.get(id.as_ref()).copied()),
             indexed,
@@ -159,7 +188,7 @@ impl Verifier<'_> {
         Ok(collector)
     }
 
-    async fn first_pass(&self, found: &mut Differences) -> Result<Suspects> {
+    async fn first_pass(&self, found: &mut Differences, misfits: &mut HashSet<Misfit>) -> Result<Suspects> {
         let (mut suspects, global) = (Suspects::new(), self.global_entry().await?);
         let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
         let left_out: Vec<_> = dead_letters.into_keys().collect();
@@ -171,13 +200,16 @@ impl Verifier<'_> {
         found.rows = collector.count;
 
         let (mut indexed, mut keys) =
-            (self.reader.ids(&self.space), self.reader.row_keys(std::slice::from_ref(&self.space)));
+            (self.reader.ids(&self.space), self.reader.cache_keys(std::slice::from_ref(&self.space)));
         collector.delete_unseen(global.iter().flat_map(HashMap::keys));
         loop {
             let (in_index, with_key) = tokio::try_join!(indexed.next(), keys.next())?;
             collector
-                .delete_unseen(in_index.iter().flatten().chain(with_key.iter().flatten().flat_map(|(_, ids)| ids)));
+                .delete_unseen(in_index.iter().flatten().chain(with_key.iter().flatten().flat_map(|found| &found.ids)));
             self.suspect(&std::mem::take(&mut collector.rows), &global, &mut suspects).await?;
+            for found in with_key.iter().flatten() {
+                misfits.extend(self.misfits(&found.sets).await?.into_iter().take(MAX_SUSPECTS - misfits.len()));
+            }
             if in_index.is_none() && with_key.is_none() {
                 found.truncated = suspects.len() >= MAX_SUSPECTS;
                 return Ok(suspects);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::plan::catalog::Oid;
-use crate::plan::{Plan, fingerprint};
+use crate::plan::{Plan, Registration, fingerprint};
 use crate::store::{CacheId, Refusals};
 
 /// Every cache that should exist.
@@ -16,8 +16,8 @@ pub(super) struct Plans {
 
 pub(super) struct Wanted {
     pub id: CacheId,
-    pub row: String,
-    pub in_global: bool,
+    /// Of a link map, the default.
+    pub registration: Registration,
     pub revision: u64,
     pub refresh_every: Option<Duration>,
     pub readiness: Readiness,
@@ -38,6 +38,14 @@ pub(super) fn link_map_id(map: &Plan) -> CacheId {
 }
 
 impl Plans {
+    /// How often leases and rows with a TTL need a pulse.
+    pub fn pace(&self) -> Duration {
+        let ttl = |row: &Registration| Duration::from_secs(row.ttl_seconds.unwrap_or(u32::MAX).into());
+        let shortest =
+            self.caches.iter().map(|wanted| wanted.registration.max_staleness().min(ttl(&wanted.registration))).min();
+        (shortest.unwrap_or(Duration::MAX) / 5).clamp(Duration::from_millis(20), Duration::from_secs(1))
+    }
+
     /// Differs whenever the pump has something to do.
     pub fn summary(&self) -> u64 {
         let caches: Vec<_> = self.caches.iter().map(Wanted::summary).collect();
@@ -52,6 +60,6 @@ impl Wanted {
             Readiness::Waiting => (0, None),
             Readiness::Failed(error) => (0, Some(error)),
         };
-        fingerprint((&self.id, &self.row, self.revision, self.refresh_every, readiness))
+        fingerprint((&self.id, &self.registration, self.revision, self.refresh_every, readiness))
     }
 }

@@ -205,6 +205,15 @@ impl Table {
 }
 
 impl Catalog {
+    /// The positions of the result's columns with this name, or else with this name in another letter case.
+    pub fn output_named(&self, wanted: &str) -> Vec<usize> {
+        let positions = |same: &dyn Fn(&str) -> bool| {
+            (0..self.output.len()).filter(|&position| same(&self.output[position].0)).collect::<Vec<_>>()
+        };
+        let (exact, loose) = (positions(&|name| name == wanted), wanted.trim_matches('"').to_lowercase());
+        if exact.is_empty() { positions(&|name| name.to_lowercase() == loose) } else { exact }
+    }
+
     pub fn tables_read(&self) -> impl Iterator<Item = &Table> {
         self.read.iter().filter_map(|oid| self.tables.get(oid))
     }

@@ -6,6 +6,7 @@ mod filter;
 mod guard;
 pub mod id;
 mod links;
+mod model;
 mod planner;
 mod registration;
 mod scope;
@@ -27,8 +28,9 @@ use serde::{Deserialize, Serialize};
 
 use self::catalog::{Oid, Table};
 pub use self::filter::Filter;
+pub use self::model::{Effect, Entry, Fields, Model};
 pub use self::planner::{default_query, plan};
-pub use self::registration::{Names, REGISTRY_CACHE, Registration, did_you_mean, unknown_cache};
+pub use self::registration::{Format, Names, REGISTRY_CACHE, Registration, did_you_mean, unknown_cache};
 pub use self::shape::{MAX_ROW_BYTES, Shape, TooLarge};
 pub use self::statements::{KeyedQuery, Statements};
 pub use self::trace::MAX_IDS;
@@ -63,6 +65,7 @@ pub struct Plan {
     pub rests_on: BTreeSet<Oid>,
     pub shape: Shape,
     pub statements: Statements,
+    pub model: Option<Arc<Model>>,
     /// Reads some ids again. A `refresh` cache has none.
     pub reread: Option<KeyedQuery>,
     pub sources: Vec<Source>,

@@ -20,14 +20,6 @@ pub fn default_query(table: &Table) -> String {
 
 /// The positions in the result of the columns that form the id.
 fn key(registration: &Registration, table: &Table, catalog: &Catalog) -> Result<Vec<usize>, String> {
-    let named = |wanted: &str| -> Vec<usize> {
-        let positions = |same: &dyn Fn(&str) -> bool| {
-            (0..catalog.output.len()).filter(|&position| same(&catalog.output[position].0)).collect::<Vec<_>>()
-        };
-        let exact = positions(&|name| name == wanted);
-        let loose = wanted.trim_matches('"').to_lowercase();
-        if exact.is_empty() { positions(&|name| name.to_lowercase() == loose) } else { exact }
-    };
     let id = ["id".to_owned()];
     let columns = match table.primary_key() {
         _ if !registration.key_columns.is_empty() => &registration.key_columns,
@@ -40,7 +32,7 @@ fn key(registration: &Registration, table: &Table, catalog: &Catalog) -> Result<
             ));
         }
     };
-    let position = |column: &String| match named(column)[..] {
+    let position = |column: &String| match catalog.output_named(column)[..] {
         [position] => Ok(position),
         [] => Err(format!("the result lacks the key column {column:?}. Fix: select it, or set key_columns")),
         _ => Err(format!("the result has several columns named {column:?}. Fix: give all but one another name")),
@@ -97,6 +89,7 @@ fn plan_on_deep_stack(
             .chain(catalog.types.keys().copied())
             .chain(findings.uses_routines.then_some(ROUTINES))
             .collect(),
+        model: None,
         reread: None,
         sources: Vec::new(),
         locks: catalog.tables_read().filter(lockable).map(Table::sql_name).collect(),

@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Bound;
 
+use std::time::Duration;
+
 use serde_json::{Map, Value};
 
 use crate::error::Error;
@@ -21,11 +23,33 @@ pub struct Registration {
     pub key_columns: Vec<String>,
     pub in_global: bool,
     pub refresh_seconds: Option<u32>,
+    pub lookups: Vec<String>,
+    pub sorted_by: Vec<String>,
+    pub format: Format,
+    pub invalidates: Vec<String>,
+    pub ttl_seconds: Option<u32>,
+    pub max_staleness_ms: Option<u32>,
+    pub alias: Option<String>,
     /// A value that could not be read. It puts the cache in `error`.
     pub mistake: Option<String>,
 }
 
+/// What a row's key is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub enum Format {
+    /// A string with the row as JSON
+    #[default]
+    Json,
+    /// A hash with a field for each column that is not NULL
+    Hash,
+}
+
 impl Registration {
+    /// The freshness key exists only while the cache is at most this stale.
+    pub fn max_staleness(&self) -> Duration {
+        Duration::from_millis(self.max_staleness_ms.unwrap_or(5000).into())
+    }
+
     pub fn from_row(row: &Map<String, Value>) -> Self {
         let text = |column: &str| match row.get(column)? {
             Value::Null => None,
@@ -35,7 +59,7 @@ impl Registration {
         };
         let list = |column| {
             let items = text(column).unwrap_or_default();
-            items.split(',').map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
+            items.split([',', '\n']).map(str::trim).filter(|item| !item.is_empty()).map(str::to_owned).collect()
         };
         let mut mistake = None;
         let mut count = |column: &str| {
@@ -46,7 +70,14 @@ impl Registration {
             }
             parsed.map(|number| number.ceil() as u32).filter(|&number| number > 0)
         };
-        let refresh_seconds = count("refresh_seconds");
+        let [refresh_seconds, ttl_seconds, max_staleness_ms] =
+            ["refresh_seconds", "ttl_seconds", "max_staleness_ms"].map(&mut count);
+        let format = text("format").map_or(Format::Json, |given| {
+            clap::ValueEnum::from_str(&given, true).unwrap_or_else(|_| {
+                mistake = Some(format!("format is {given:?}. Fix: give json or hash, or leave it empty"));
+                Format::Json
+            })
+        });
         let in_global = match text("in_global").map(|given| given.to_lowercase()).as_deref() {
             None | Some("true" | "t" | "yes" | "on" | "1") => true,
             Some("false" | "f" | "no" | "off" | "0") => false,
@@ -61,8 +92,15 @@ impl Registration {
             name: text("cache_name").unwrap_or_else(|| table.clone()),
             query: text("query_source"),
             key_columns: list("key_columns"),
+            lookups: list("lookups"),
+            sorted_by: list("sorted_by"),
+            invalidates: list("invalidates"),
+            alias: text("alias"),
+            in_global: in_global && format == Format::Json && ttl_seconds.is_none(),
             table,
-            in_global,
+            format,
+            ttl_seconds,
+            max_staleness_ms,
             refresh_seconds,
             mistake,
         }

@@ -207,6 +207,7 @@ impl<'a> Tracer<'a> {
         let types = inputs.iter().filter_map(|input| Some(self.catalog.base_type(input.type_oid)?.oid));
         Some(Plan {
             mode: Mode::Direct,
+            model: None,
             why_not_faster: None,
             unobserved: Vec::new(),
             rests_on: family.iter().map(|member| member.oid).chain(types).collect(),

@@ -12,7 +12,7 @@ use super::pool::Worker;
 use super::{from_json, promptly};
 use crate::error::{Error, Result, Scope};
 use crate::plan::catalog::{Catalog, FIRST_USER_OID, Oid, Table, Type};
-use crate::plan::{self, Plan, Registration};
+use crate::plan::{self, Model, Plan, Registration};
 use crate::settings::Config;
 
 /// A plan, and the marks of everything that it rests on.
@@ -173,13 +173,15 @@ pub(crate) async fn inspect(
     let described = catalog(worker, &query, table.oid, via_root).await;
     worker.end().await?;
     let (catalog, marks) = described?;
-    let (registration, style) = (registration.clone(), config.style);
+    let (registration, style, global_key) = (registration.clone(), config.style, config.keys.global_after_prefix());
     let planning = tokio::task::spawn_blocking(move || {
         let table = catalog.tables.get(&table.oid).ok_or_else(|| Error::busy("the table was dropped"))?;
         if registration.query.is_none() && query != plan::default_query(table) {
             return Err(Error::busy("the table was altered"));
         }
-        plan::plan(&registration, &query, table, &catalog, style).map_err(Error::cache)
+        let plan = plan::plan(&registration, &query, table, &catalog, style).map_err(Error::cache)?;
+        let model = Model::new(&registration, &catalog, global_key.as_deref()).map_err(Error::cache)?;
+        Ok(Plan { model: model.map(Arc::new), ..plan })
     });
     let planned = tokio::time::timeout(Duration::from_secs(10), planning).await;
     let plan = planned

@@ -1,10 +1,13 @@
 //! What the engine hands to the writer, and what it hears back.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::keys::{CacheId, Space};
+use super::modelled::Misfit;
 use super::rows::Rows;
 use super::state::{Checkpoint, Record, Refusals};
+use crate::observe::Point;
 
 /// All that goes into one `EXEC`.
 #[derive(Default)]
@@ -13,8 +16,18 @@ pub(crate) struct Batch {
     pub changes: Vec<Change>,
     /// Set when they have changed.
     pub refusals: Option<Refusals>,
+    /// For every cache with the chores, and else for those whose record has changed.
+    pub leases: Vec<Lease>,
     /// Also do the chores of each second.
     pub housekeeping: bool,
+}
+
+pub(crate) struct Lease {
+    pub space: Arc<Space>,
+    /// Up to where the cache is known to be right, and how stale it may get.
+    pub fresh: Option<(Point, Duration)>,
+    /// Its rows may be kept from expiring.
+    pub is_healthy: bool,
 }
 
 /// One cache's part of a batch.
@@ -24,6 +37,10 @@ pub(crate) struct Change {
     pub rows: Rows,
     /// Ids that became dead letters, with the reason, or stopped being one.
     pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
+    /// Entries to remove, unless their rows account for them by now.
+    pub misfits: Vec<Misfit>,
+    /// Write all keys of each row, whatever its JSON in Redis implies: a sync is checking them.
+    pub thorough: bool,
     /// Send no row events: it is the first fill.
     pub quiet: bool,
     /// Set when it has changed.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use redis::{PushInfo, PushKind, Value, cmd};
 
-use super::keys::{CacheId, Keys};
+use super::keys::{CacheId, FAMILIES, Keys};
 use super::link::Link;
 use super::reader::Reader;
 use crate::error::Result;
@@ -33,7 +33,14 @@ impl Damage {
     /// Asks for reports on `link`. Says whether the server allows it.
     pub async fn track(link: &Link, keys: &Keys) -> Result<bool> {
         let mut command = cmd("CLIENT");
-        command.arg(&["TRACKING", "ON", "BCAST", "NOLOOP", "PREFIX", &keys.rows(), "PREFIX", &keys.own("links:")]);
+        command.arg(&["TRACKING", "ON", "BCAST", "NOLOOP"]);
+        for start in FAMILIES
+            .map(|family| format!("{}{family}", keys.prefix))
+            .into_iter()
+            .chain(["links:", "rows:"].map(|name| keys.own(name)))
+        {
+            command.arg("PREFIX").arg(start);
+        }
         match link.ask::<()>(&command).await {
             Err(error) if error.is("NOPERM") || error.is("ERR") => {
                 tracing::warn!(%error, "no client tracking: only the audit will find writes by others to our keys");
@@ -46,12 +53,9 @@ impl Damage {
     pub fn on_push(&self, keys: &Keys, push: &PushInfo) {
         let (PushKind::Invalidate, Some(Value::Array(changed))) = (&push.kind, push.data.first()) else { return };
         for key in changed.iter().filter_map(|key| if let Value::BulkString(key) = key { Some(key) } else { None }) {
-            let link_map =
-                str::from_utf8(key).ok().and_then(|key| CacheId::from_field(key.strip_prefix(&keys.own(""))?));
-            keys.owners(key)
-                .map(|(name, _)| CacheId::Named(name.into()))
-                .chain(link_map)
-                .for_each(|id| self.report(&id));
+            let field = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(&keys.own("")));
+            let hash = field.and_then(|field| CacheId::from_field(field.strip_prefix("rows:").unwrap_or(field)));
+            keys.owners(key).map(|(name, _)| CacheId::Named(name.into())).chain(hash).for_each(|id| self.report(&id));
         }
     }
 

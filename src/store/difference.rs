@@ -5,6 +5,7 @@ use redis::cmd;
 use super::batch::{Change, Milestone, Written};
 use super::events::{Events, MAX_SNAPSHOT_BYTES};
 use super::global::stored_rows;
+use super::modelled::EntryWrites;
 use super::reader::{PAGE, Reader};
 use super::rows::{Op, Row, Rows};
 use super::transaction::Transaction;
@@ -15,6 +16,7 @@ pub(super) struct Difference<'a> {
     pub change: &'a Change,
     /// Each row to write or delete, and whether readers will see that as a change.
     pub rows: Vec<(Row<'a>, bool)>,
+    entries: EntryWrites<'a>,
     /// For a snapshot event: the count, and the rows if they are few.
     pub snapshot: Option<(u64, Option<Rows>)>,
     mended: u64,
@@ -29,23 +31,30 @@ impl<'a> Difference<'a> {
             _ => None,
         };
         // A first fill has nothing worth comparing with. A delete of a row that was never cached is no event.
-        let compares = |row: &Row| row.op == Op::Offer && !change.quiet;
-        let looks_up =
-            |row: &Row| compares(row) || snapshot_bytes.is_some() || row.op == Op::Delete && announces && !change.quiet;
+        let compares = |row: &Row| row.op == Op::Offer && !change.quiet || space.model.is_some();
+        let looks_up = |row: &Row| {
+            row.op == Op::Offer && compares(row)
+                || snapshot_bytes.is_some()
+                || row.op == Op::Delete && announces && !change.quiet
+        };
         let ids =
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
         let (compared, looked_up) = (ids(&compares), ids(&looks_up));
         let (held, indexed) = tokio::try_join!(reader.rows(space, &compared), reader.indexed(space, &looked_up))?;
         let (mut held, mut indexed) = (held.into_iter(), indexed.into_iter());
-        let (mut rows, mut growth, mut mended) = (Vec::new(), 0, compared.len() as u64);
+        let (mut rows, mut growth, mut mended, mut entries) = (Vec::new(), 0, 0, EntryWrites::default());
+        entries.remove_misfits(change, reader).await?;
         for row in change.rows.iter() {
-            let same = compares(&row) && held.next().flatten().as_deref() == Some(row.json);
+            let old = if compares(&row) { held.next().flatten() } else { None };
             let was_there = if looks_up(&row) { indexed.next() } else { None };
             growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
-            if !(same && was_there == Some(true)) {
-                rows.push((row, announces && !change.quiet && (row.exists() || was_there == Some(true))));
-            } else {
-                mended -= 1;
+            let same = row.op == Op::Offer && old.as_deref() == Some(row.json) && was_there == Some(true);
+            mended += u64::from(row.op == Op::Offer && !change.quiet && !same);
+            if !same || change.thorough {
+                rows.push((row, announces && !change.quiet && !same && (row.exists() || was_there == Some(true))));
+            }
+            if space.model.is_some() {
+                entries.add(space, row, old.as_deref(), change.thorough);
             }
         }
         let mut snapshot = None;
@@ -54,7 +63,7 @@ impl<'a> Difference<'a> {
             let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
             snapshot = Some((count.saturating_add_signed(growth), rows));
         }
-        Ok(Self { change, rows, snapshot, mended })
+        Ok(Self { change, rows, entries, snapshot, mended })
     }
 
     /// The commands for its rows, index entries and dead letters.
@@ -81,20 +90,35 @@ impl<'a> Difference<'a> {
                     break;
                 }
                 written.bytes += bytes as u64;
-                transaction.push(values).await?;
+                transaction.push_typed(space.json_hash().unwrap_or_default().as_bytes(), values).await?;
                 if space.stem.is_some() {
-                    transaction.push(index).await?;
+                    transaction.push_typed(space.index.as_bytes(), index).await?;
                 }
             }
         }
+        if space.copies.1 {
+            for &(row, _) in &self.rows {
+                for command in space.key_commands(row) {
+                    transaction.push(command).await?;
+                }
+            }
+        } else if self.change.thorough && milestone.is_some() {
+            transaction.push(cmd("UNLINK").arg(&space.copies.0).take()).await?;
+        }
+        self.entries.write(transaction).await?;
         for (id, reason) in dead_letters {
             let verb = if reason.is_some() { "HSET" } else { "HDEL" };
-            transaction.push(cmd(verb).arg(&space.dead_letters).arg(id).arg(reason).take()).await?;
+            transaction
+                .push_typed(
+                    space.dead_letters.as_bytes(),
+                    cmd(verb).arg(&space.dead_letters).arg(id).arg(reason).take(),
+                )
+                .await?;
         }
         if let Some(Milestone::Dropped { keys }) = milestone {
-            let mut unlink = cmd("UNLINK").arg(&space.index).arg(&space.dead_letters).take();
-            keys.iter().for_each(|id| space.push_key(&mut unlink, id, &mut scratch));
-            transaction.push(unlink).await?;
+            transaction
+                .push(cmd("UNLINK").arg(&[&space.index, &space.dead_letters, &space.copies.0]).arg(keys).take())
+                .await?;
         }
         Ok(written)
     }

@@ -1,6 +1,6 @@
 //! Keeps `global:config`: which caches are in it, and the commands that bring Redis's copy up to date.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,8 @@ pub(super) struct Global {
     document: Document,
     /// The caches that ask to be in it.
     members: BTreeMap<String, Member>,
+    /// The caches that an alias has renamed or displaced.
+    labels: HashMap<String, Option<String>>,
     /// Entries of ours that Redis holds until the next `EXEC` is applied. They must not be taken for foreign ones.
     pub retired: Vec<String>,
     /// Redis does not hold the document as it was last sent.
@@ -69,10 +71,16 @@ pub(super) async fn stored_rows(reader: &Reader, space: &Space, mut visit: impl 
 
 impl Global {
     /// Rebuilds our entries from the row keys. The value in Redis is trusted only for other people's entries.
-    pub async fn open(key: String, state: &State, reader: Reader, damage: Damage) -> Result<Self> {
+    pub async fn open(
+        key: String,
+        state: &State,
+        labels: HashMap<String, Option<String>>,
+        reader: Reader,
+        damage: Damage,
+    ) -> Result<Self> {
         let (document, members, retired) = Default::default();
         let mut global =
-            Self { key, document, members, retired, diverged: true, left_out_changed: true, reader, damage };
+            Self { key, document, members, labels, retired, diverged: true, left_out_changed: true, reader, damage };
         let wanted = state.records.iter().filter(|(id, record)| record.in_global && id.name().is_some());
         let wanted: Vec<_> = wanted.map(|(id, record)| (global.reader.keys.space(id.clone()), record.filled)).collect();
         let estimates = wanted.iter().map(|(space, _)| global.reader.estimate(space));
@@ -89,12 +97,36 @@ impl Global {
     pub async fn read_foreign(&mut self) -> Result<()> {
         let value = self.reader.global().await?;
         let entries = value.as_deref().and_then(crate::json::members).unwrap_or_default().into_iter();
-        let is_ours =
-            |name: &String| self.members.get(name).is_some_and(|member| member.filled) || self.retired.contains(name);
-        let foreign = entries.filter(|(name, _)| !is_ours(name));
+        let filled = self.members.iter().filter(|(_, member)| member.filled).filter_map(|(name, _)| self.label(name));
+        let ours: HashSet<_> = filled.chain(self.retired.iter().cloned()).collect();
+        let foreign = entries.filter(|(name, _)| !ours.contains(name));
         self.document.set_foreign(foreign.map(|(name, value)| (name, value.to_vec())).collect());
         self.diverged = true;
         Ok(())
+    }
+
+    fn label(&self, cache: &str) -> Option<String> {
+        self.labels.get(cache).cloned().unwrap_or_else(|| Some(cache.to_owned()))
+    }
+
+    fn show(&mut self, cache: &str) {
+        let label = self.label(cache).filter(|_| self.members.get(cache).is_some_and(|member| member.filled));
+        self.document.show(cache, label.as_deref());
+    }
+
+    pub fn relabel(&mut self, labels: HashMap<String, Option<String>>) {
+        let before = std::mem::replace(&mut self.labels, labels);
+        let moved: Vec<_> = before
+            .keys()
+            .chain(self.labels.keys())
+            .filter(|name| before.get(*name) != self.labels.get(*name))
+            .cloned()
+            .collect();
+        for name in &moved {
+            self.retired.extend(self.document.label(name).map(str::to_owned));
+            self.document.show(name, None);
+        }
+        moved.iter().for_each(|name| self.show(name));
     }
 
     /// Loads a cache's rows if they fit, and leaves it out if not.
@@ -123,7 +155,7 @@ impl Global {
             tracing::info!(cache = %space.id, key = self.key, "fits in the global key again");
             self.left_out_changed = true;
         }
-        self.document.show(&name, filled.then_some(&name));
+        self.show(&name);
         Ok(())
     }
 
@@ -155,7 +187,7 @@ impl Global {
         if dropped || change.record.as_ref().is_some_and(|record| !record.in_global) {
             if let Some(member) = self.members.remove(name) {
                 self.left_out_changed |= member.left_out.is_some();
-                self.retired.extend(member.filled.then(|| name.to_owned()));
+                self.retired.extend(self.document.label(name).map(str::to_owned));
             }
             self.document.remove(name);
         } else if let Some(record) = &change.record {
@@ -164,7 +196,7 @@ impl Global {
                 self.admit(change.space.clone(), !change.quiet, estimate).await?;
             }
             self.members.entry(name.to_owned()).and_modify(|member| member.filled = record.filled);
-            self.document.show(name, record.filled.then_some(name));
+            self.show(name);
         }
         for (position, row) in change.rows.iter().enumerate() {
             let Some(mut section) = self.document.section(name) else { break };

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::state::Record;
 use crate::error::{Error, Result};
+use crate::plan::Model;
 
 /// A cache that users registered, or a link map that serves some of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -46,7 +48,7 @@ impl fmt::Display for CacheId {
 #[derive(Clone, Debug)]
 pub(crate) struct Keys {
     /// Empty, or with its colon.
-    prefix: String,
+    pub prefix: String,
     pub global: Option<String>,
     /// Channels are shared by all databases of a server, so ours carry the number.
     database: i64,
@@ -60,14 +62,21 @@ pub(crate) struct Space {
     pub(super) stem: Option<String>,
     pub(super) index: String,
     pub(super) dead_letters: String,
+    /// A hash for the rows' JSON, and whether it is used: it is where their own keys are hashes or may expire.
+    pub(super) copies: (String, bool),
+    pub(super) prefix: String,
+    pub model: Option<Arc<Model>>,
 }
+
+/// What the keys of a cache start with, after the prefix and before its name. They are all as long.
+pub(super) const FAMILIES: [&str; 3] = ["config.", "lookup.", "sorted."];
 
 impl Keys {
     pub fn new(prefix: &str, global: Option<&str>, database: i64) -> Result<Self> {
         let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}:") };
         let keys = Self { prefix, global: global.map(str::to_owned), database };
         match &keys.global {
-            Some(key) if key.starts_with(&keys.rows()) || key.starts_with(&keys.own("")) => {
+            Some(key) if keys.owners(format!("{key}.").as_bytes()).count() > 0 || key.starts_with(&keys.own("")) => {
                 Err(Error::session(format_args!("the global key {key:?} lies among walcache's other keys"))
                     .fix("choose another --global-key"))
             }
@@ -98,20 +107,76 @@ impl Keys {
         self.own(&format!("mail:{}:{process}", self.database))
     }
 
+    pub fn fresh(&self, cache: &str) -> String {
+        self.own(&format!("fresh:{cache}"))
+    }
+
+    pub fn alias(&self, alias: &str) -> String {
+        format!("{}alias.{alias}", self.prefix)
+    }
+
+    /// The global key as it reads after the prefix, if it has the prefix.
+    pub fn global_after_prefix(&self) -> Option<String> {
+        Some(self.global.as_ref()?.strip_prefix(&self.prefix)?.to_owned())
+    }
+
+    /// For what is the same under every model: the index, dead letters, and the names of keys.
     pub fn space(&self, id: CacheId) -> Arc<Space> {
+        self.modelled_space(id, None)
+    }
+
+    pub fn modelled_space(&self, id: CacheId, model: Option<Arc<Model>>) -> Arc<Space> {
+        self.build_space(id, model.as_ref().is_some_and(|model| model.needs_copy()), model)
+    }
+
+    /// For reading the rows' JSON without a plan.
+    pub fn stored_space(&self, id: CacheId, record: &Record) -> Arc<Space> {
+        self.build_space(id, record.has_copies, None)
+    }
+
+    fn build_space(&self, id: CacheId, has_copies: bool, model: Option<Arc<Model>>) -> Arc<Space> {
         let stem = id.name().map(|name| format!("{}{name}.", self.rows()));
         let index = stem.as_ref().map_or_else(|| self.own(&id.field()), |stem| format!("{stem}index"));
-        Arc::new(Space { dead_letters: self.own(&format!("dead:{}", id.field())), id, stem, index })
+        let (dead_letters, copies) =
+            (self.own(&format!("dead:{}", id.field())), self.own(&format!("rows:{}", id.field())));
+        Arc::new(Space {
+            copies: (copies, has_copies),
+            prefix: self.prefix.clone(),
+            id,
+            stem,
+            index,
+            dead_letters,
+            model,
+        })
     }
 
     /// The caches that `key` could belong to, each with the rest of the key. At most one of them exists.
     pub(super) fn owners<'a>(&self, key: &'a [u8]) -> impl Iterator<Item = (&'a str, &'a [u8])> + use<'a> {
-        let rest = key.strip_prefix(self.rows().as_bytes()).unwrap_or_default();
+        let rest = key.strip_prefix(self.prefix.as_bytes()).unwrap_or_default();
+        let rest = FAMILIES.iter().find_map(|family| rest.strip_prefix(family.as_bytes())).unwrap_or_default();
         memchr::memchr_iter(b'.', rest).filter_map(|dot| Some((str::from_utf8(&rest[..dot]).ok()?, &rest[dot + 1..])))
+    }
+
+    /// A `SCAN` pattern that takes in all keys of one cache, or of all.
+    pub(super) fn pattern(&self, cache: Option<&str>) -> String {
+        let name = cache.map(|name| format!("{name}.")).unwrap_or_default();
+        format!("{}??????.{}", starting_with(&self.prefix).strip_suffix('*').unwrap_or_default(), starting_with(&name))
     }
 }
 
 impl Space {
+    pub fn row_key(&self, id: &[u8]) -> Vec<u8> {
+        [self.stem.as_deref().unwrap_or_default().as_bytes(), id].concat()
+    }
+
+    /// The hash that has the rows' JSON, if their own keys do not.
+    pub(super) fn json_hash(&self) -> Option<&str> {
+        match (&self.stem, &self.copies) {
+            (None, _) => Some(&self.index),
+            (_, (copies, used)) => used.then_some(copies),
+        }
+    }
+
     /// The channel of its events.
     pub(super) fn channel(&self) -> Option<&str> {
         self.stem.as_ref()?.strip_suffix('.')

@@ -43,10 +43,10 @@ impl Scan {
 }
 
 impl Space {
-    /// Adds a row's key to `command`, building it in `scratch`.
+    /// Adds the key or field of a row's JSON to `command`, building it in `scratch`.
     pub(super) fn push_key(&self, command: &mut Cmd, id: &[u8], scratch: &mut Vec<u8>) {
         scratch.clear();
-        scratch.extend_from_slice(self.stem.as_deref().unwrap_or_default().as_bytes());
+        scratch.extend_from_slice(self.stem.as_deref().filter(|_| !self.copies.1).unwrap_or_default().as_bytes());
         scratch.extend_from_slice(id);
         command.arg(&scratch[..]);
     }
@@ -57,7 +57,7 @@ impl Space {
 
     /// Starts a command on rows: `on_keys` if each has its own key, else `on_fields` with the hash.
     pub(super) fn row_command(&self, on_keys: &str, on_fields: &str) -> Cmd {
-        if self.stem.is_some() { cmd(on_keys) } else { cmd(on_fields).arg(&self.index).take() }
+        self.json_hash().map_or_else(|| cmd(on_keys), |hash| cmd(on_fields).arg(hash).take())
     }
 }
 
@@ -80,7 +80,7 @@ impl Reader {
         replies.into_iter().map(|reply| or_empty(parse(reply))).collect()
     }
 
-    async fn each(&self, commands: impl Iterator<Item = Cmd>, bytes: usize) -> Result<Vec<Value>> {
+    pub(super) async fn each(&self, commands: impl Iterator<Item = Cmd>, bytes: usize) -> Result<Vec<Value>> {
         let mut pipeline = Pipeline::new();
         for command in commands {
             pipeline.add_command(command);
@@ -162,29 +162,21 @@ impl Reader {
         self.scan(cmd("SCAN"), Some(pattern), 1)
     }
 
-    /// Walks the row keys of some caches. It reads the whole key space, however few they are, so callers share a walk.
-    pub fn row_keys(&self, spaces: &[Arc<Space>]) -> RowKeys {
+    /// Walks the keys of some caches. It reads the whole key space, however few they are, so callers share a walk.
+    pub fn cache_keys(&self, spaces: &[Arc<Space>]) -> CacheKeys {
         let by_name: HashMap<_, _> =
             spaces.iter().filter_map(|space| Some((space.id.name()?.to_owned(), space.clone()))).collect();
-        let stem = match by_name.values().collect::<Vec<_>>()[..] {
-            [only] => only.stem.clone().unwrap_or_default(),
-            _ => self.keys.rows(),
-        };
-        let mut scan = self.keys_like(starting_with(&stem));
+        let only = by_name.keys().next().filter(|_| by_name.len() == 1);
+        let mut scan = self.keys_like(self.keys.pattern(only.map(String::as_str)));
         scan.cursor = scan.cursor.filter(|_| !by_name.is_empty());
-        RowKeys { scan, by_name, keys: self.keys.clone() }
+        CacheKeys { scan, by_name, keys: self.keys.clone() }
     }
 
     /// Deletes rows outside any transaction, which works when Redis is full. Only for a cache that is being removed.
-    pub async fn purge(&self, space: &Space, ids: &[Vec<u8>]) -> Result<()> {
-        let mut scratch = Vec::new();
-        let commands = ids.chunks(PAGE).map(|page| {
-            let mut command = cmd("UNLINK");
-            page.iter().for_each(|id| space.push_key(&mut command, id, &mut scratch));
-            command
-        });
-        let index = cmd("UNLINK").arg(&space.index).take();
-        self.each(commands.chain([index]), 0).await?.into_iter().try_for_each(parse)
+    pub async fn purge(&self, space: &Space, keys: &[Vec<u8>]) -> Result<()> {
+        let commands = keys.chunks(PAGE).map(|page| cmd("UNLINK").arg(page).take());
+        let rest = cmd("UNLINK").arg(&space.index).arg(&space.copies.0).take();
+        self.each(commands.chain([rest]).collect::<Vec<_>>().into_iter(), 0).await?.into_iter().try_for_each(parse)
     }
 
     /// Marks a cache as incomplete by a delete, which works when Redis is full. Registered again, it gets a full sync.
@@ -236,21 +228,40 @@ impl Reader {
     }
 }
 
-pub(crate) struct RowKeys {
+pub(crate) struct CacheKeys {
     scan: Scan,
     by_name: HashMap<String, Arc<Space>>,
     keys: Arc<Keys>,
 }
 
-impl RowKeys {
-    /// The ids in some more row keys, by cache.
-    pub async fn next(&mut self) -> Result<Option<Vec<(Arc<Space>, Vec<Vec<u8>>)>>> {
+/// Some keys of one cache.
+pub(crate) struct Found {
+    pub space: Arc<Space>,
+    /// The ids in its row keys.
+    pub ids: Vec<Vec<u8>>,
+    /// Its lookups and sorted sets.
+    pub sets: Vec<Vec<u8>>,
+}
+
+impl CacheKeys {
+    pub async fn next(&mut self) -> Result<Option<Vec<Found>>> {
         let Some(page) = self.scan.next().await? else { return Ok(None) };
-        let mut found: HashMap<&CacheId, (Arc<Space>, Vec<Vec<u8>>)> = HashMap::new();
+        let (mut found, rows) = (HashMap::<&CacheId, Found>::new(), self.keys.rows());
         for key in &page {
-            let owner = self.keys.owners(key).find_map(|(name, id)| Some((self.by_name.get(name)?, id)));
-            if let Some((space, id)) = owner.filter(|(_, id)| *id != b"index") {
-                found.entry(&space.id).or_insert_with(|| (space.clone(), Vec::new())).1.push(id.to_vec());
+            let Some((space, rest)) =
+                self.keys.owners(key).find_map(|(name, rest)| Some((self.by_name.get(name)?, rest)))
+            else {
+                continue;
+            };
+            let found = found.entry(&space.id).or_insert_with(|| Found {
+                space: space.clone(),
+                ids: Vec::new(),
+                sets: Vec::new(),
+            });
+            if !key.starts_with(rows.as_bytes()) {
+                found.sets.push(key.clone());
+            } else if rest != b"index" {
+                found.ids.push(rest.to_vec());
             }
         }
         Ok(Some(found.into_values().collect()))

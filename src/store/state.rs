@@ -56,6 +56,9 @@ pub(crate) struct Record {
     pub revision: u64,
     pub mode: Option<Mode>,
     pub in_global: bool,
+    pub alias: Option<String>,
+    /// Its rows are hashes or expire, or were so until a sync that has not ended.
+    pub has_copies: bool,
     /// Its first fill is complete.
     pub filled: bool,
     pub needs_sync: bool,

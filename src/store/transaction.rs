@@ -22,6 +22,8 @@ pub(super) struct Transaction<'a> {
     total_bytes: usize,
     /// The parts on their way, each with its size.
     sent: VecDeque<(usize, Replies<'a>)>,
+    /// For the commands that fail on a key of another type, their position and that key.
+    pub typed: Vec<(usize, Vec<u8>)>,
     /// How many commands it holds.
     pub len: usize,
 }
@@ -30,7 +32,7 @@ impl<'a> Transaction<'a> {
     pub fn new(link: &'a Link) -> Self {
         let mut part = Pipeline::new();
         part.add_command(cmd("MULTI"));
-        Self { link, part, part_bytes: 0, total_bytes: 0, sent: VecDeque::new(), len: 0 }
+        Self { link, part, part_bytes: 0, total_bytes: 0, sent: VecDeque::new(), typed: Vec::new(), len: 0 }
     }
 
     pub async fn push(&mut self, command: Cmd) -> Result<()> {
@@ -46,6 +48,11 @@ impl<'a> Transaction<'a> {
             }
         }
         Ok(())
+    }
+
+    pub async fn push_typed(&mut self, key: &[u8], command: Cmd) -> Result<()> {
+        self.typed.push((self.len, key.to_vec()));
+        self.push(command).await
     }
 
     fn unanswered(&self) -> usize {

@@ -4,19 +4,22 @@
 //! always under `WATCH`, re-armed right behind each `EXEC` and followed by a check that they are still ours. Whatever
 //! touches them in between aborts the next `EXEC`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use redis::{Cmd, Value, cmd};
 use tokio::sync::Notify;
 
+use super::aliases::Aliases;
 use super::batch::{Batch, Milestone, Outcome};
 use super::counts::{Counts, count_field};
 use super::damage::Damage;
 use super::difference::Difference;
 use super::events::Events;
 use super::global::Global;
-use super::keys::{CacheId, Space};
+use super::keys::CacheId;
+use super::leases::Leases;
 use super::link::{Link, or_empty, parse};
 use super::reader::Reader;
 use super::state::{Checkpoint, FORMAT, Origin, State, sequence_field, to_json};
@@ -48,6 +51,10 @@ pub(crate) struct Writer {
     checkpoint: Option<Checkpoint>,
     /// Fields of the state hash that go with the next commit.
     fields: Vec<(String, String)>,
+    aliases: Aliases,
+    leases: Leases,
+    /// What those two add to the commit.
+    commands: Vec<Cmd>,
 }
 
 impl Writer {
@@ -79,6 +86,9 @@ impl Writer {
             stored_evictions: state.evictions,
             sequences: state.sequences.clone().into_iter().collect(),
             counts: Counts::resume(&state, &reader, &damage).await?,
+            aliases: Aliases::resume(&state),
+            leases: Leases::default(),
+            commands: Vec::new(),
             checkpoint: state.checkpoint,
             fields: vec![("format".into(), FORMAT.to_string()), ("left_out".into(), "[]".into())],
             link,
@@ -89,7 +99,10 @@ impl Writer {
         };
         writer.rearm(true).await?;
         if let Some(key) = config.keys.global.clone() {
-            writer.global = Some(Global::open(key, &state, writer.reader.clone(), writer.damage.clone()).await?);
+            writer.global = Some(
+                Global::open(key, &state, writer.aliases.labels(), writer.reader.clone(), writer.damage.clone())
+                    .await?,
+            );
         }
         Ok((writer, state))
     }
@@ -133,12 +146,18 @@ impl Writer {
 
     pub async fn commit(&mut self, batch: &Batch) -> Result<Outcome> {
         if batch.housekeeping {
+            self.leases.read_clock(&self.link).await?;
+            self.leases.renew(batch, &self.link, &self.reader, &self.damage).await?;
             self.housekeeping().await?;
         }
         let differences = batch.changes.iter().map(|change| Difference::of(change, &self.reader, self.events));
         let differences = futures_util::future::try_join_all(differences).await?;
         let mut outcome = Outcome::default();
+        let relabel = self.aliases.apply(batch);
         if let Some(global) = &mut self.global {
+            if relabel {
+                global.relabel(self.aliases.labels());
+            }
             for change in &batch.changes {
                 global.apply(change).await?;
             }
@@ -158,6 +177,8 @@ impl Writer {
 
         self.fields.extend(self.counts.fields_for(batch));
 
+        self.commands = self.aliases.commands(&self.reader.keys, batch.housekeeping);
+        self.commands.extend(self.leases.commands(batch, &self.reader.keys));
         let mut aborts = 0;
         while !self.attempt(batch, &differences, &mut outcome).await? {
             aborts += 1;
@@ -214,13 +235,16 @@ impl Writer {
         outcome.written.clear();
         for difference in differences {
             outcome.written.push(difference.write(&mut transaction).await?);
-            transaction.push(difference.change.space.count_command()).await?;
+            let space = &difference.change.space;
+            transaction.push_typed(space.index.as_bytes(), space.count_command()).await?;
             ends.push(transaction.len);
         }
         if let Some(global) = &mut self.global {
             global.write(&mut transaction).await?;
         }
-        let first_event = transaction.len;
+        for command in &self.commands {
+            transaction.push(command.clone()).await?;
+        }
         let mut sequences = Vec::new();
         for difference in differences {
             let before = self.sequences.get(&difference.change.space.id).copied().unwrap_or_default();
@@ -230,7 +254,6 @@ impl Writer {
                 .await?;
             sequences.extend(sequence.map(|sequence| (&difference.change.space.id, sequence)));
         }
-        let events = first_event..transaction.len;
         if self.checkpoint != Some(batch.checkpoint) || !self.fields.is_empty() || !sequences.is_empty() {
             let mut state = cmd("HSET").arg(&self.state_key).arg(&batch.checkpoint.fields()).arg(&self.fields).take();
             sequences.iter().for_each(|(id, sequence)| _ = state.arg(sequence_field(id)).arg(sequence));
@@ -244,6 +267,7 @@ impl Writer {
                 .await?;
         }
 
+        let typed = std::mem::take(&mut transaction.typed);
         let (replies, arming) = transaction.execute(&self.arming(true), || self.sent.notify_waiters()).await?;
         let Some(replies) = replies else { return self.check_arming(arming).map(|_| false) };
         self.checkpoint = Some(batch.checkpoint);
@@ -259,35 +283,21 @@ impl Writer {
             .collect();
 
         // EXEC has no rollback. A command fails only on a key that someone gave another type.
-        let mut cleared = None;
+        let mut wrong = BTreeSet::new();
         for (position, reply) in
             replies.into_iter().enumerate().filter(|(_, reply)| matches!(reply, Value::ServerError(_)))
         {
             or_empty(parse::<()>(reply))?;
-            let space = differences.get(ends.partition_point(|&end| end <= position)).map(|found| &found.change.space);
-            if cleared.replace(space.map(|space| &space.id)) == Some(space.map(|space| &space.id)) {
-                continue;
-            }
-            match space {
-                Some(space) => self.clear_wrong_types(space).await?,
-                None if events.contains(&position) => {
-                    link.ask(cmd("UNLINK").arg(self.reader.keys.own("events"))).await?
-                }
-                None => return Err(Error::busy("a key of walcache's has the wrong type")),
-            }
+            differences
+                .get(ends.partition_point(|&end| end <= position))
+                .inspect(|found| self.damage.report(&found.change.space.id));
+            let key = typed.binary_search_by_key(&position, |(at, _)| *at).ok().map(|found| typed[found].1.clone());
+            // Of the other commands, only those for the event stream can fail that way while `WATCH` holds.
+            wrong.insert(key.unwrap_or_else(|| self.reader.keys.own("events").into_bytes()));
+        }
+        if !wrong.is_empty() {
+            link.ask::<()>(cmd("UNLINK").arg(&wrong)).await?;
         }
         Ok(true)
-    }
-
-    async fn clear_wrong_types(&self, space: &Space) -> Result<()> {
-        self.damage.report(&space.id);
-        for (key, expected) in
-            [(&space.index, if space.stem.is_some() { "set" } else { "hash" }), (&space.dead_letters, "hash")]
-        {
-            if self.link.ask::<String>(cmd("TYPE").arg(key)).await? != expected {
-                self.link.ask::<()>(cmd("UNLINK").arg(key)).await?;
-            }
-        }
-        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod distance;
 mod memory;
+mod models;
 mod operations;
 mod queries;
 mod shapes;
@@ -19,6 +20,12 @@ pub const ALL: &[Feature] = &[
         about: "one update, by kB of global:config",
         sizes: [20, 20_000],
         measure: surroundings::global,
+    },
+    Feature {
+        name: "models",
+        about: "rows/s from a backlog under each read model, by rows",
+        sizes: [20_000, 100_000],
+        measure: models::drain,
     },
     Feature { name: "wide", about: "rows of 200 columns, all updated", sizes: [500, 5000], measure: shapes::wide },
     Feature {

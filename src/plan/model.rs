@@ -1,0 +1,282 @@
+//! Read models. A row maps to a set of [`Entry`]s beside its own key, and a change to the row is the difference between
+//! its old set and its new one. A cache that has no model never comes here.
+
+use std::borrow::Cow;
+
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+
+use super::catalog::Catalog;
+use super::registration::{Format, Registration, did_you_mean};
+use crate::json;
+
+/// What the keys of walcache's own start with, after the prefix.
+const RESERVED: [&str; 5] = ["config.", "lookup.", "sorted.", "alias.", "walcache:"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Model {
+    rules: Vec<Rule>,
+    pub format: Format,
+    pub ttl_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Rule {
+    /// The key, without the prefix.
+    key: Vec<Piece>,
+    effect: RuleEffect,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Piece {
+    Text(String),
+    /// The value at this position, whose column has this name.
+    Value(usize, String),
+    Id,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum RuleEffect {
+    Member,
+    ScoreByNumber(usize),
+    ScoreByTime(usize),
+    Invalidate,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Without the prefix.
+    pub key: Vec<u8>,
+    pub effect: Effect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Effect {
+    /// The row's id is in this set.
+    Member,
+    /// The row's id is in this sorted set.
+    Score(f64),
+    /// The application's key is deleted when the row changes.
+    Invalidate,
+}
+
+/// A row's columns, each as a hash has it: its JSON value with a string unquoted, and nothing for NULL.
+pub struct Fields<'a>(pub Vec<(String, Option<Cow<'a, [u8]>>)>);
+
+impl<'a> Fields<'a> {
+    /// Of what is not a JSON object there are none.
+    pub fn of(row: &'a [u8]) -> Self {
+        let text = |value: &'a [u8]| match value {
+            b"null" => None,
+            [b'"', inner @ .., b'"'] if !inner.contains(&b'\\') => Some(Cow::Borrowed(inner)),
+            [b'"', ..] => {
+                Some(serde_json::from_slice::<String>(value).map_or(value.into(), |text| text.into_bytes().into()))
+            }
+            _ => Some(Cow::Borrowed(value)),
+        };
+        Self(json::members(row).unwrap_or_default().into_iter().map(|(name, value)| (name, text(value))).collect())
+    }
+
+    /// By name, since an old row may be from a time when the query had other columns.
+    fn get(&self, position: usize, name: &str) -> Option<&[u8]> {
+        let here = self.0.get(position).filter(|(own, _)| own == name);
+        here.or_else(|| self.0.iter().find(|(own, _)| own == name))?.1.as_deref()
+    }
+}
+
+impl Model {
+    /// `None` if the registration asks for nothing but plain rows. `global_key` is as it reads after the prefix, if it
+    /// has that prefix.
+    pub fn new(
+        registration: &Registration,
+        catalog: &Catalog,
+        global_key: Option<&str>,
+    ) -> Result<Option<Self>, String> {
+        let cache = &registration.name;
+        let mut rules = Vec::new();
+        let lookups =
+            registration.lookups.iter().map(|name| column(catalog, "lookups", name)).collect::<Result<Vec<_>, _>>()?;
+        for (position, name) in &lookups {
+            if let Some((_, other)) = lookups.iter().find(|(_, other)| other.starts_with(&format!("{name}."))) {
+                return Err(format!(
+                    "the lookups by {name:?} and {other:?} could share keys. Fix: give one column another name"
+                ));
+            }
+            let key = vec![Piece::Text(format!("lookup.{cache}.{name}.")), Piece::Value(*position, name.clone())];
+            rules.push(Rule { key, effect: RuleEffect::Member });
+        }
+        for wanted in &registration.sorted_by {
+            let (position, name) = column(catalog, "sorted_by", wanted)?;
+            let effect = match catalog.base_type(catalog.output[position].1).map(|base| base.oid) {
+                Some(20 | 21 | 23 | 700 | 701 | 1700) => RuleEffect::ScoreByNumber(position),
+                Some(1082 | 1114 | 1184) => RuleEffect::ScoreByTime(position),
+                _ => {
+                    return Err(format!(
+                        "sorted_by names {name:?}, which is no number or time. Fix: sort by one that is"
+                    ));
+                }
+            };
+            rules.push(Rule { key: vec![Piece::Text(format!("sorted.{cache}.{name}"))], effect });
+        }
+        for template in &registration.invalidates {
+            rules.push(Rule { key: parse_template(template, catalog, global_key)?, effect: RuleEffect::Invalidate });
+        }
+        let model = Self { rules, format: registration.format, ttl_seconds: registration.ttl_seconds };
+        Ok(Some(model).filter(|model| *model != Self::default()))
+    }
+
+    /// The row's key does not, or may not for long, hold its JSON, so walcache keeps a copy of its own.
+    pub fn needs_copy(&self) -> bool {
+        self.format == Format::Hash || self.ttl_seconds.is_some()
+    }
+
+    pub fn entries(&self, id: &[u8], fields: &Fields<'_>) -> Vec<Entry> {
+        let entry = |rule: &Rule| {
+            let value =
+                |position: usize| fields.0.get(position)?.1.as_deref().and_then(|text| str::from_utf8(text).ok());
+            let effect = match rule.effect {
+                RuleEffect::Member => Effect::Member,
+                RuleEffect::Invalidate => Effect::Invalidate,
+                RuleEffect::ScoreByNumber(position) => {
+                    Effect::Score(value(position)?.parse().ok().filter(|number: &f64| !number.is_nan())?)
+                }
+                RuleEffect::ScoreByTime(position) => Effect::Score(epoch_milliseconds(value(position)?)?),
+            };
+            let mut key = Vec::with_capacity(64);
+            for piece in &rule.key {
+                key.extend_from_slice(match piece {
+                    Piece::Text(text) => text.as_bytes(),
+                    Piece::Value(position, name) => fields.get(*position, name)?,
+                    Piece::Id => id,
+                });
+            }
+            Some(Entry { key, effect })
+        };
+        self.rules.iter().filter(|_| !fields.0.is_empty()).filter_map(entry).collect()
+    }
+
+    /// Each key pattern, without the prefix, and what is done with it.
+    pub fn patterns(&self) -> impl Iterator<Item = (String, &'static str)> {
+        self.rules.iter().map(|rule| {
+            let piece = |piece: &Piece| match piece {
+                Piece::Text(text) => text.clone(),
+                Piece::Value(_, name) => format!("<{name}>"),
+                Piece::Id => "<id>".into(),
+            };
+            let what = match rule.effect {
+                RuleEffect::Member => "set of ids",
+                RuleEffect::ScoreByNumber(_) => "sorted set of ids",
+                RuleEffect::ScoreByTime(_) => "sorted set of ids, by epoch milliseconds",
+                RuleEffect::Invalidate => "yours; deleted when the row changes",
+            };
+            (rule.key.iter().map(piece).collect(), what)
+        })
+    }
+}
+
+fn column(catalog: &Catalog, option: &str, wanted: &str) -> Result<(usize, String), String> {
+    match catalog.output_named(wanted)[..] {
+        [position] => Ok((position, catalog.output[position].0.clone())),
+        [] => {
+            let fix = did_you_mean(wanted, catalog.output.iter().map(|(name, _)| name.as_str()));
+            Err(format!(
+                "{option} names the column {wanted:?}, which the query lacks. Fix: {}",
+                fix.as_deref().unwrap_or("select it")
+            ))
+        }
+        _ => Err(format!("{option} names {wanted:?}, and the query has several such columns. Fix: rename all but one")),
+    }
+}
+
+fn parse_template(template: &str, catalog: &Catalog, global_key: Option<&str>) -> Result<Vec<Piece>, String> {
+    let mut parts = template.split('{');
+    let head = parts.next().unwrap_or_default();
+    let mut pieces = vec![Piece::Text(head.to_owned())];
+    for part in parts {
+        let (name, text) = part
+            .split_once('}')
+            .ok_or_else(|| format!("the template {template:?} has a {{ without its }}. Fix: close it"))?;
+        pieces.push(match column(catalog, "invalidates", name.trim()) {
+            Err(_) if name.trim() == "id" => Piece::Id,
+            found => found.map(|(position, name)| Piece::Value(position, name))?,
+        });
+        pieces.push(Piece::Text(text.to_owned()));
+    }
+    // A value can be any text, so only what comes before the first one keeps the template away from our keys.
+    let could_become = |key: &str| if pieces.len() > 1 { key.starts_with(head) } else { key == head };
+    let reached = RESERVED.into_iter().find(|stem| head.starts_with(stem) || could_become(stem));
+    match reached.or(global_key.filter(|key| could_become(key))) {
+        Some(own) => Err(format!(
+            "the template {template:?} could reach walcache's own keys ({own}). Fix: start it with a word of your own, as in app:{{id}}"
+        )),
+        None => Ok(pieces),
+    }
+}
+
+/// Of a date or a time as `to_json` writes it in UTC. Times that are too far away to count sort first or last.
+fn epoch_milliseconds(text: &str) -> Option<f64> {
+    let civil = text.trim_end_matches('Z').trim_end_matches("+00:00").parse::<DateTime>();
+    Some(match civil.and_then(|civil| TimeZone::UTC.to_timestamp(civil)) {
+        Ok(time) => time.as_microsecond().div_euclid(1000) as f64,
+        Err(_) if text.starts_with('-') || text.ends_with("BC") => f64::NEG_INFINITY,
+        Err(_) => f64::INFINITY,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::catalog::Type;
+
+    fn model(lookups: &[&str], sorted_by: &[&str], invalidates: &[&str]) -> Result<Option<Model>, String> {
+        let output = [("n", 23), ("at", 1184), ("a", 25), ("a.b", 25)];
+        let catalog = Catalog {
+            output: output.iter().map(|&(name, oid)| (name.to_owned(), oid)).collect(),
+            types: output.iter().map(|&(_, oid)| (oid, Type { oid, ..Type::default() })).collect(),
+            ..Catalog::default()
+        };
+        let list = |items: &[&str]| items.iter().map(|&item| item.to_owned()).collect();
+        let (lookups, sorted_by, invalidates) = (list(lookups), list(sorted_by), list(invalidates));
+        Model::new(
+            &Registration { name: "c".into(), lookups, sorted_by, invalidates, ..Registration::default() },
+            &catalog,
+            Some("global:config"),
+        )
+    }
+
+    #[test]
+    fn a_row_maps_to_its_entries() {
+        let model = model(&["A"], &["n", "at"], &["app:{a}:{id}"]).unwrap().unwrap();
+        let entries = |row: &str| {
+            let entries = model.entries(b"7", &Fields::of(row.as_bytes())).into_iter();
+            entries.map(|entry| (String::from_utf8(entry.key).unwrap(), entry.effect)).collect::<Vec<_>>()
+        };
+        let expected = [
+            ("lookup.c.a.x\"y".to_owned(), Effect::Member),
+            ("sorted.c.n".into(), Effect::Score(-1.5)),
+            ("sorted.c.at".into(), Effect::Score(1999.0)),
+            ("app:x\"y:7".into(), Effect::Invalidate),
+        ];
+        assert_eq!(entries(r#"{"n":"-1.5","at":"1970-01-01T00:00:01.9999+00:00","a":"x\"y"}"#), expected);
+        assert_eq!(entries(r#"{"n":"NaN","at":null,"a":null}"#), []);
+        assert_eq!(entries("damaged"), []);
+        let times = ["1970-01-02", "-infinity", "0044-03-15T00:00:00 BC", "infinity"].map(epoch_milliseconds);
+        assert_eq!(times, [86_400_000.0, f64::NEG_INFINITY, f64::NEG_INFINITY, f64::INFINITY].map(Some));
+    }
+
+    #[test]
+    fn what_cannot_work_is_refused() {
+        assert_eq!(model(&[], &[], &[]), Ok(None));
+        assert!(
+            model(&["missing"], &[], &[]).is_err()
+                && model(&["a", "a.b"], &[], &[]).is_err()
+                && model(&[], &["a"], &[]).is_err()
+        );
+        for template in
+            ["{a}", "con{a}", "config.x.{a}", "walcache:state", "glo{a}", "global:config", "app:{a", "app:{nope}"]
+        {
+            assert!(model(&[], &[], &[template]).is_err(), "{template}");
+        }
+        assert!(model(&[], &[], &["config:{a}", "global:menu", "cache{a}"]).is_ok());
+    }
+}

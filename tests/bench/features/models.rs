@@ -1,0 +1,42 @@
+//! What each read model costs.
+
+use std::time::{Duration, Instant};
+
+use super::{PATIENCE, await_live, figure};
+use crate::report::Figure;
+use crate::support::World;
+use crate::workload::{self, TABLE, cached};
+
+const OPTIONS: [(&str, &[(&str, &str)]); 7] = [
+    ("plain", &[]),
+    ("lookup", &[("lookups", "line_id")]),
+    ("sorted", &[("sorted_by", "updated_at")]),
+    ("2 lookups + sorted", &[("lookups", "line_id, active"), ("sorted_by", "updated_at")]),
+    ("hash", &[("format", "hash")]),
+    ("ttl", &[("ttl_seconds", "600")]),
+    ("invalidates", &[("invalidates", "app:{line_id}:{id}")]),
+];
+
+/// Rows a second from a backlog of 100-row transactions, after its first fifth.
+pub fn drain(_: &World, rows: u64) -> Vec<Figure> {
+    let rate = |columns: &[(&str, &str)]| {
+        let world = workload::world().with("WALCACHE_EVENTS", "off");
+        let daemon = world.run();
+        world.register_with(TABLE, &[columns, &[("in_global", "false")]].concat());
+        await_live(&world, 1);
+        daemon.terminate();
+        workload::load(&world, rows, 100);
+        let (_daemon, deadline) = (world.walcache.spawn(&["run"]), Instant::now() + PATIENCE);
+        let reach = |wanted| loop {
+            match cached(&world) {
+                count if count >= wanted => return (count, Instant::now()),
+                _ => assert!(Instant::now() < deadline, "the backlog was not drained"),
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        };
+        let ((warm, started), (_, ended)) = (reach(rows / 5), reach(rows));
+        world.cli(&["verify", TABLE]).succeeds("equal");
+        (rows - warm) as f64 / (ended - started).as_secs_f64()
+    };
+    OPTIONS.iter().map(|(name, columns)| figure(name, rate(columns))).collect()
+}

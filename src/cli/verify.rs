@@ -1,13 +1,15 @@
 //! `walcache verify`
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::database::Database;
 use super::{Verdict, progress, say, say_json};
 use crate::engine::verify::{Differences, Verifier};
-use crate::error::{Result, Scope};
+use crate::error::{Error, Result, Scope};
+use crate::postgres::read::giving_way;
 use crate::plan::Registration;
 use crate::settings::Config;
 use crate::store::{CacheId, Reader};
@@ -73,10 +75,19 @@ async fn verify(
         .await?
         .global_label(&registration.name)
         .filter(|_| registration.in_global && config.keys.global.is_some());
-    let worker = database.pool.lease().await?;
-    let progress = &|rows| bar.set_position(rows);
-    let differences = Verifier { config, reader, worker: &worker, space, plan: &plan, label, progress }.run().await;
-    worker.finish(differences).await
+    let (lookout, progress) = (database.pool.lease().await?, &|rows| bar.set_position(rows));
+    let mut outcome = Err(Error::busy("not tried"));
+    for pause in (0..5).map(Duration::from_secs) {
+        tokio::time::sleep(pause).await;
+        let worker = database.pool.lease().await?;
+        let verifier = Verifier { config, reader, worker: &worker, space: space.clone(), plan: &plan, label: label.clone(), progress };
+        let differences = giving_way(&lookout, worker.pid, verifier.run()).await;
+        outcome = worker.finish(differences).await;
+        if !outcome.as_ref().is_err_and(|error| error.scope == Scope::Busy) {
+            break;
+        }
+    }
+    lookout.finish(outcome).await
 }
 
 impl Finding {

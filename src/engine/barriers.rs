@@ -30,7 +30,7 @@ pub(super) struct Barriers {
 }
 
 /// Answers that are due once the batch that is being cut is in Redis.
-pub(super) struct Answers(Vec<(oneshot::Sender<Result<usize>>, Result<usize>)>);
+pub(super) struct Answers(Vec<(Barrier, Result<usize>)>);
 
 impl Barrier {
     fn concerns(&self, name: Option<&str>) -> bool {
@@ -78,14 +78,16 @@ impl Barriers {
         let passed = self.waiting.extract_if(.., |barrier| barrier.is_passed(position, caches));
         let answer = |barrier: Barrier| {
             let verdict = barrier.verdict(caches, &self.refusals);
-            (barrier.reply, verdict)
+            (barrier, verdict)
         };
         Answers(passed.map(answer).collect())
     }
 }
 
 impl Answers {
-    pub fn send(self) {
-        self.0.into_iter().for_each(|(reply, verdict)| _ = reply.send(verdict));
+    /// Those who wait for caches get no answer if the commit found `damage`, and ask again.
+    pub fn send(self, damage: bool) {
+        let holds = |(barrier, _): &(Barrier, _)| !damage || matches!(barrier.until, Until::Stored);
+        self.0.into_iter().filter(holds).for_each(|(barrier, verdict)| _ = barrier.reply.send(verdict));
     }
 }

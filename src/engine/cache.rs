@@ -254,7 +254,7 @@ impl Cache {
             cause.is_repair() || matches!(self.pending.milestone, Some(Milestone::Synced { announce: true, .. }));
         self.pending.milestone = Some(Milestone::Synced { announce, bytes: synced.bytes });
         (self.syncs.failures, self.syncs.must_await_writers) = (0, false);
-        self.syncs.began_at.1 = self.syncs.began_at.0;
+        (self.syncs.began_at.1, self.syncs.repaired_damage) = (self.syncs.began_at.0, cause == Cause::Damage);
         self.set_error(None);
         let record = &mut self.record;
         (record.filled, record.skipped, record.synced_at) = (true, synced.skipped, now_micros());

@@ -308,7 +308,7 @@ impl Mirror {
 
     pub fn on_stored(&mut self, batch: &Batch, receipt: Receipt, outcome: &Outcome) {
         self.context.board.on_stored(batch, outcome, receipt.point, &receipt.since, &receipt.activity);
-        receipt.answers.send();
+        receipt.answers.send(!outcome.damaged.is_empty());
         for id in &outcome.damaged {
             if let Some((position, _, cache)) =
                 self.caches.all.get_full(id).filter(|found| found.2.tenure == Tenure::Registered)

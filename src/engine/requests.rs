@@ -123,6 +123,10 @@ impl Daemon {
             Letter::Mail(mail) => {
                 let Envelope { from, request, patience } = serde_json::from_slice(&mail).ok()?;
                 let answer = timeout(patience.min(SYNC_PATIENCE), self.answer(request)).await.ok()?;
+                // Having lost the lead, it says nothing. The command will find the new leader.
+                if self.board.is_standby() {
+ return None;
+}
                 Some((from, serde_json::to_vec(&answer.map_err(|error| error.to_string())).ok()?))
             }
         }

@@ -7,11 +7,10 @@ use std::time::Duration;
 use super::collect::{Collector, DATA_ERROR};
 use super::context::{Context, Event, Job, RereadReport, Traced};
 use super::reread_queue::Work;
-use super::workers::giving_way;
 use crate::error::{Result, Scope};
 use crate::plan::{Follow, KeyedQuery, MAX_IDS, Plan, id};
 use crate::postgres::pool::Worker;
-use crate::postgres::read::{Moment, Results, value};
+use crate::postgres::read::{Moment, Results, giving_way, value};
 use crate::store::{Row, Rows};
 
 /// How many ids or link values go into one query.
@@ -41,7 +40,7 @@ impl Reread {
         let (outcome, took) = workers
             .in_turn(self.expected, async {
                 let mut worker = workers.pool.lease().await?;
-                let outcome = giving_way(&self.context.control, worker.pid, self.trace_and_read(&mut worker)).await;
+                let outcome = giving_way(self.context.control.client(), worker.pid, self.trace_and_read(&mut worker)).await;
                 worker.finish(outcome).await
             })
             .await;

@@ -40,11 +40,19 @@ pub(super) async fn run(daemon: &Daemon, after: Option<&Error>) -> Result<()> {
         () = daemon.stop.cancelled() => return Ok(()),
     };
     *daemon.session.lock() = Arc::downgrade(&pump.mirror.context);
-    tokio::select! {
+    let context = pump.mirror.context.clone();
+    let outcome = tokio::select! {
         biased;
         Some(ended) = tasks.join_next() => ended.map_err(Error::session)?,
         outcome = pump.run(&daemon.stop) => outcome,
+    };
+    // Before the lock goes, or a standby could resume on that slot. If this fails, the next session tries again.
+    if outcome.as_ref().is_err_and(|error| error.scope == Scope::Slot) {
+        tasks.shutdown().await;
+        _ = context.control.end_earlier_sessions().await;
+        _ = slot::remove(context.control.client(), &daemon.config.slot).await;
     }
+    outcome
 }
 
 async fn lead(daemon: &Daemon) -> Result<Control> {
@@ -64,12 +72,15 @@ async fn lead(daemon: &Daemon) -> Result<Control> {
 async fn open(daemon: &Daemon, after: Option<&Error>, tasks: &mut JoinSet<Result<()>>) -> Result<Pump> {
     let config = &daemon.config;
     let control = Arc::new(lead(daemon).await?);
-    // This comes before Redis, which may be what is down.
+    // What protects the primary comes before Redis, which may be what is down: too much retained WAL, and published
+    // tables that have lost their replica identity.
     let retention = check_retention(slot::find(control.client(), &config.slot).await?, config);
-    if after.is_some_and(|error| error.scope == Scope::Slot)
-        || retention.inspect_err(|error| tracing::warn!("{error}")).is_err()
-    {
+    let is_useless = after.is_some_and(|error| error.scope == Scope::Slot) && !daemon.board.is_standby();
+    if is_useless || retention.inspect_err(|error| tracing::warn!("{error}")).is_err() {
         slot::remove(control.client(), &config.slot).await?;
+    }
+    if let Some(ours) = publication::find(control.client(), &config.publication).await?.filter(|found| found.ours) {
+        ours.keep_in_step(control.client(), &Default::default(), false).await?;
     }
     let (beat_sender, beats) = watch::channel(Beat { pulse: control.pulse().await?, confirmable: Lsn::ZERO });
     let pace = watch::Sender::new(Duration::from_secs(1));

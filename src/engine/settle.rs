@@ -27,12 +27,11 @@ impl Mirror {
             let Some(plan) = cache.plan.as_ref().filter(|_| !cache.pending.holes.is_empty()).cloned() else { continue };
             let incomplete: Vec<_> = cache.pending.holes.drain().collect();
             let mut earlier: Vec<_> = incomplete.iter().map(|(_, holes)| &holes.earlier).collect();
-            if earlier.len() > 2 {
-                let sizes = self.context.reader.sizes(&cache.space, &earlier).await?;
-                let totals_before = sizes.iter().scan(0, |total, size| Some(std::mem::replace(total, *total + size)));
-                earlier.truncate(totals_before.take_while(|&total| total < MAX_FETCHED_BYTES).count());
-            }
-            let mut fetched = self.context.reader.rows(&cache.space, &earlier).await?.into_iter();
+            let sizes = self.context.reader.sizes(&cache.space, &earlier).await?;
+            let totals_before = sizes.iter().scan(0, |total, size| Some(std::mem::replace(total, *total + size)));
+            earlier.truncate(totals_before.take_while(|&total| total < MAX_FETCHED_BYTES).count());
+            let bytes = sizes.iter().take(earlier.len()).sum();
+            let mut fetched = self.context.reader.rows_of_size(&cache.space, &earlier, bytes).await?.into_iter();
             for (id, holes) in &incomplete {
                 let (earlier, row) = (fetched.next().flatten(), cache.pending.rows.get(id));
                 match row.zip(earlier).and_then(|(row, earlier)| plan.shape.fill(row.json, &holes.positions, &earlier))

@@ -14,7 +14,6 @@ use super::collect::{Collector, DATA_ERROR, DUPLICATE};
 use super::context::{Context, Event, Job, SyncReport, Synced};
 use super::survey;
 use super::sync_queue::Cause;
-use super::workers::giving_way;
 use crate::error::Result;
 use crate::pgoutput::Decoder;
 use crate::plan::{Mode, Plan};
@@ -60,7 +59,7 @@ impl Sync {
         let expected = if self.cause == Cause::Audit { Duration::MAX } else { self.expected };
         let copy = context.syncs.in_turn(expected, async {
             let worker = context.syncs.pool.lease().await?;
-            let outcome = giving_way(&context.control, worker.pid, self.copy(&worker)).await;
+            let outcome = read::giving_way(context.control.client(), worker.pid, self.copy(&worker)).await;
             worker.finish(outcome).await
         });
         let copied;

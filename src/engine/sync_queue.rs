@@ -133,6 +133,8 @@ pub(super) struct SyncQueue {
     pub began_at: (i64, i64),
     /// When the last one ended.
     pub ended: Option<Instant>,
+    /// The last one was for damage.
+    pub repaired_damage: bool,
     /// Syncs that have failed in a row.
     pub failures: u32,
     /// Transactions may be open whose changes the stream will not bring: they began before the tables were published,
@@ -193,6 +195,8 @@ impl SyncQueue {
         let rest = match cause {
             _ if self.failures > 0 => Duration::from_millis(125 << self.failures.min(4)).max(self.took),
             Cause::Plan | Cause::Request => Duration::ZERO,
+            // As when each repair makes a Redis that is too small evict other keys.
+            Cause::Damage if self.repaired_damage => (cost * 10).max(Duration::from_millis(250)),
             Cause::Damage => (cost * 3).clamp(Duration::from_millis(250), Duration::from_secs(3)),
             _ => cost * 3,
         };

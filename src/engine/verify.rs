@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::collect::Collector;
 use super::requests::{self, Request};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pgoutput::Decoder;
 use crate::plan::{Plan, fingerprint};
 use crate::postgres::pool::Worker;
@@ -86,6 +86,9 @@ impl Verifier<'_> {
             self.look_again(&mut suspects).await?;
             let sets: HashSet<_> = misfits.iter().map(|misfit| misfit.key.clone()).collect();
             misfits = &misfits & &self.misfits(&Vec::from_iter(sets)).await?;
+        }
+        if found.truncated && suspects.is_empty() {
+            return Err(Error::busy("too many rows change during the comparison").fix("try again at a quieter time"));
         }
         // A dead letter is absent by design.
         let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();

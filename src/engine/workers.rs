@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::error::{Error, Result};
-use crate::postgres::control::Control;
 use crate::postgres::pool::Pool;
 use crate::settings::Config;
 
@@ -51,22 +50,5 @@ impl Workers {
                 None => return (Err(Error::busy("waits for its turn among the slow queries")), started.elapsed()),
             }
         }
-    }
-}
-
-/// Runs `work` on the session `pid`, and abandons it if its locks keep the application waiting.
-pub(super) async fn giving_way<T>(control: &Control, pid: i32, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let in_the_way = async {
-        loop {
-            sleep(QUICK).await;
-            if control.blocks_others(pid).await? {
-                return Err(Error::busy("gave way to a statement that needs a lock"));
-            }
-        }
-    };
-    tokio::select! {
-        biased;
-        outcome = work => outcome,
-        outcome = in_the_way => outcome,
     }
 }

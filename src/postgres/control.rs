@@ -142,12 +142,6 @@ impl Control {
         Ok(promptly(self.connection.query_typed_one(sql, &[])).await?.try_get(0)?)
     }
 
-    /// Whether the session `pid` stands in anyone's way.
-    pub async fn blocks_others(&self, pid: i32) -> Result<bool> {
-        let sql = "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND $1 = ANY(pg_blocking_pids(pid)))";
-        Ok(promptly(self.connection.query_typed_one(sql, &[(&pid, Type::INT4)])).await?.try_get(0)?)
-    }
-
     /// Makes the walsender look again at which tables are published.
     ///
     /// Before the minor releases of May 2025, a transaction that was writing to a table while it got published left the

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures_util::{Stream, TryStreamExt};
 use pgwire_replication::Lsn;
-use tokio_postgres::{SimpleQueryMessage, SimpleQueryRow};
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
 use super::pool::Worker;
 use super::{PATIENCE, Snapshot, parse_lsn, promptly};
@@ -157,5 +158,24 @@ impl Worker {
             started = self.start(&sql, timeout).await;
         }
         started
+    }
+}
+
+/// Runs `work` on the session `pid`, and abandons it if its locks keep the application waiting. `lookout` is another
+/// session, which asks about that.
+pub(crate) async fn giving_way<T>(lookout: &Client, pid: i32, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let sql = "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND $1 = ANY(pg_blocking_pids(pid)))";
+    let in_the_way = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            if promptly(lookout.query_typed_one(sql, &[(&pid, Type::INT4)])).await?.try_get(0)? {
+                return Err(Error::busy("gave way to a statement that needs a lock"));
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        outcome = in_the_way => outcome,
     }
 }

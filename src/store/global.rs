@@ -197,6 +197,10 @@ impl Global {
             }
             self.members.entry(name.to_owned()).and_modify(|member| member.filled = record.filled);
             self.show(name);
+            // What Redis has under its name is from an earlier life of the cache, and must not stay as a foreign entry.
+            if change.quiet && record.filled && self.document.label(name).is_none() {
+                self.read_foreign().await?;
+            }
         }
         for (position, row) in change.rows.iter().enumerate() {
             let Some(mut section) = self.document.section(name) else { break };

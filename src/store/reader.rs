@@ -89,8 +89,8 @@ impl Reader {
     }
 
     /// Asks one thing about each of `ids`, a page to a command.
-    async fn paged<I: AsRef<[u8]>>(&self, ids: &[I], mut command: impl FnMut(&[I]) -> Cmd) -> Result<Vec<Value>> {
-        let replies = self.each(ids.chunks(PAGE).map(&mut command), 0).await?;
+    async fn paged<I: AsRef<[u8]>>(&self, ids: &[I], bytes: usize, mut command: impl FnMut(&[I]) -> Cmd) -> Result<Vec<Value>> {
+        let replies = self.each(ids.chunks(PAGE).map(&mut command), bytes).await?;
         let mut answers = Vec::with_capacity(ids.len());
         for (page, reply) in ids.chunks(PAGE).zip(replies) {
             match or_empty(parse(reply))? {
@@ -103,8 +103,13 @@ impl Reader {
 
     /// The JSON of each row.
     pub async fn rows<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I]) -> Result<Vec<Option<Vec<u8>>>> {
+        self.rows_of_size(space, ids, 0).await
+    }
+
+    /// The same, with time for `bytes` of it to arrive.
+    pub async fn rows_of_size<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I], bytes: usize) -> Result<Vec<Option<Vec<u8>>>> {
         let mut scratch = Vec::new();
-        let values = self.paged(ids, |page| {
+        let values = self.paged(ids, bytes, |page| {
             let mut command = space.row_command("MGET", "HMGET");
             page.iter().for_each(|id| space.push_key(&mut command, id.as_ref(), &mut scratch));
             command
@@ -128,7 +133,7 @@ impl Reader {
         if space.stem.is_none() {
             return Ok(vec![true; ids.len()]);
         }
-        let values = self.paged(ids, |page| {
+        let values = self.paged(ids, 0, |page| {
             let mut command = cmd("SMISMEMBER").arg(&space.index).take();
             page.iter().for_each(|id| _ = command.arg(id.as_ref()));
             command

@@ -35,11 +35,14 @@ pub(super) async fn order_sync(config: &Config, reader: &Reader, request: Reques
         return Ok(false);
     }
     // Another daemon may take over meanwhile. It finds the slot gone, but may not have heard of a resync.
-    let again = if let Request::ResetSlot = request { Request::Wait { lsn: None, cache: None } } else { request.clone() };
+    let again =
+        if let Request::ResetSlot = request { Request::Wait { lsn: None, cache: None } } else { request.clone() };
     for request in [request, again] {
-        if progress::of_syncs(&status, requests::ask::<String>(config, reader, request, SYNC_PATIENCE)).await?.is_some() {
+        if progress::of_syncs(&status, requests::ask::<String>(config, reader, request, SYNC_PATIENCE)).await?.is_some()
+        {
             return Ok(true);
         }
     }
-    Err(Error::session("walcache stopped before it was done").fix("see `walcache status`; the sync goes on when it is back"))
+    Err(Error::session("walcache stopped before it was done")
+        .fix("see `walcache status`; the sync goes on when it is back"))
 }

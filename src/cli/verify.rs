@@ -9,8 +9,8 @@ use super::database::Database;
 use super::{Verdict, progress, say, say_json};
 use crate::engine::verify::{Differences, Verifier};
 use crate::error::{Error, Result, Scope};
-use crate::postgres::read::giving_way;
 use crate::plan::Registration;
+use crate::postgres::read::giving_way;
 use crate::settings::Config;
 use crate::store::{CacheId, Reader};
 
@@ -80,7 +80,15 @@ async fn verify(
     for pause in (0..5).map(Duration::from_secs) {
         tokio::time::sleep(pause).await;
         let worker = database.pool.lease().await?;
-        let verifier = Verifier { config, reader, worker: &worker, space: space.clone(), plan: &plan, label: label.clone(), progress };
+        let verifier = Verifier {
+            config,
+            reader,
+            worker: &worker,
+            space: space.clone(),
+            plan: &plan,
+            label: label.clone(),
+            progress,
+        };
         let differences = giving_way(&lookout, worker.pid, verifier.run()).await;
         outcome = worker.finish(differences).await;
         if !outcome.as_ref().is_err_and(|error| error.scope == Scope::Busy) {

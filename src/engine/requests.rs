@@ -125,8 +125,8 @@ impl Daemon {
                 let answer = timeout(patience.min(SYNC_PATIENCE), self.answer(request)).await.ok()?;
                 // Having lost the lead, it says nothing. The command will find the new leader.
                 if self.board.is_standby() {
- return None;
-}
+                    return None;
+                }
                 Some((from, serde_json::to_vec(&answer.map_err(|error| error.to_string())).ok()?))
             }
         }

@@ -40,7 +40,8 @@ impl Reread {
         let (outcome, took) = workers
             .in_turn(self.expected, async {
                 let mut worker = workers.pool.lease().await?;
-                let outcome = giving_way(self.context.control.client(), worker.pid, self.trace_and_read(&mut worker)).await;
+                let outcome =
+                    giving_way(self.context.control.client(), worker.pid, self.trace_and_read(&mut worker)).await;
                 worker.finish(outcome).await
             })
             .await;

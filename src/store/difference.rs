@@ -40,7 +40,10 @@ impl<'a> Difference<'a> {
         let ids =
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
         let (compared, looked_up) = (ids(&compares), ids(&looks_up));
-        let (held, indexed) = tokio::try_join!(reader.rows_of_size(space, &compared, change.rows.bytes()), reader.indexed(space, &looked_up))?;
+        let (held, indexed) = tokio::try_join!(
+            reader.rows_of_size(space, &compared, change.rows.bytes()),
+            reader.indexed(space, &looked_up)
+        )?;
         let (mut held, mut indexed) = (held.into_iter(), indexed.into_iter());
         let (mut rows, mut growth, mut mended, mut entries) = (Vec::new(), 0, 0, EntryWrites::default());
         entries.remove_misfits(change, reader).await?;

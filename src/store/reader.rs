@@ -89,7 +89,12 @@ impl Reader {
     }
 
     /// Asks one thing about each of `ids`, a page to a command.
-    async fn paged<I: AsRef<[u8]>>(&self, ids: &[I], bytes: usize, mut command: impl FnMut(&[I]) -> Cmd) -> Result<Vec<Value>> {
+    async fn paged<I: AsRef<[u8]>>(
+        &self,
+        ids: &[I],
+        bytes: usize,
+        mut command: impl FnMut(&[I]) -> Cmd,
+    ) -> Result<Vec<Value>> {
         let replies = self.each(ids.chunks(PAGE).map(&mut command), bytes).await?;
         let mut answers = Vec::with_capacity(ids.len());
         for (page, reply) in ids.chunks(PAGE).zip(replies) {
@@ -107,7 +112,12 @@ impl Reader {
     }
 
     /// The same, with time for `bytes` of it to arrive.
-    pub async fn rows_of_size<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I], bytes: usize) -> Result<Vec<Option<Vec<u8>>>> {
+    pub async fn rows_of_size<I: AsRef<[u8]>>(
+        &self,
+        space: &Space,
+        ids: &[I],
+        bytes: usize,
+    ) -> Result<Vec<Option<Vec<u8>>>> {
         let mut scratch = Vec::new();
         let values = self.paged(ids, bytes, |page| {
             let mut command = space.row_command("MGET", "HMGET");

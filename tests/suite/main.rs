@@ -4,6 +4,7 @@
 mod support;
 
 mod add_remove;
+mod aliases;
 mod atomicity;
 mod bench;
 mod chaos;
@@ -15,6 +16,7 @@ mod every_mode;
 mod explain;
 mod fixtures;
 mod foreign_publication;
+mod freshness;
 mod full_sync;
 mod global_config;
 mod guard;
@@ -32,6 +34,7 @@ mod publication;
 mod query_errors;
 mod random_crashes;
 mod random_queries;
+mod read_models;
 mod refresh;
 mod registry;
 mod repair_commands;

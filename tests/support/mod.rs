@@ -18,6 +18,7 @@
 mod events;
 mod host;
 mod http;
+mod models;
 mod oracle;
 mod postgres;
 mod process;
@@ -30,6 +31,7 @@ mod world;
 pub use self::events::{Event, Subscriber};
 pub use self::host::{Port, scratch_dir, seed};
 pub use self::http::{Http, optional_tool};
+pub use self::models::Model;
 pub use self::oracle::{Json, Oracle};
 pub use self::postgres::Postgres;
 pub use self::process::Process;

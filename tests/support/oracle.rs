@@ -68,13 +68,14 @@ pub struct Oracle {
     pub cache: String,
     pub query: String,
     key_columns: Vec<String>,
-    in_global: bool,
+    pub(super) in_global: bool,
+    pub(super) model: Option<super::Model>,
 }
 
 impl Oracle {
     /// The cache holds the result of `query`, by its column `id`.
     pub fn new(cache: &str, query: &str) -> Self {
-        Self { cache: cache.into(), query: query.into(), key_columns: vec!["id".into()], in_global: true }
+        Self { cache: cache.into(), query: query.into(), key_columns: vec!["id".into()], in_global: true, model: None }
     }
 
     /// The cache holds the whole table of the same name.
@@ -94,6 +95,11 @@ impl Oracle {
     /// The cache must be absent from `global:config`.
     pub fn not_in_global(self) -> Self {
         Self { in_global: false, ..self }
+    }
+
+    /// The cache has this read model, and no other lookups or sorted sets. Its id is the column `id`.
+    pub fn modelled(self, model: super::Model) -> Self {
+        Self { in_global: self.in_global && !model.hash && model.ttl_seconds.is_none(), model: Some(model), ..self }
     }
 
     /// Postgres's answer: each id with its row as JSON.
@@ -126,7 +132,10 @@ impl Oracle {
             .iter()
             .zip(&values)
             .map(|(key, value)| (key[namespace.len()..].to_owned(), value.as_deref().unwrap_or("(not a string key)")));
-        same_rows("the row keys", &rows.collect(), &expected)?;
+        if !self.model.as_ref().is_some_and(|model| model.hash) {
+            same_rows("the row keys", &rows.collect(), &expected)?;
+        }
+        self.compare_model(postgres, redis, walcache)?;
 
         let Some(global_key) = walcache.global_key() else { return Ok(()) };
         let global: Option<String> = redis.try_command(&["GET", global_key]).map_err(failed)?;

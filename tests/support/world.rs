@@ -73,6 +73,15 @@ impl World {
         self.register_with(table, &[("cache_name", cache), ("query_source", query)]);
     }
 
+    /// Registers the cache that `oracle` describes, with values for `more` columns.
+    #[track_caller]
+    pub fn register_oracle(&self, table: &str, oracle: &Oracle, more: &[(&str, &str)]) {
+        let model = oracle.model.as_ref().map(super::Model::columns).unwrap_or_default();
+        let own = [("cache_name", oracle.cache.as_str()), ("query_source", &oracle.query)];
+        let columns: Vec<_> = model.iter().map(|(column, value)| (*column, value.as_str())).chain(own).collect();
+        self.register_with(table, &[&columns, more].concat());
+    }
+
     /// Registers a table with values for other columns of the registry.
     #[track_caller]
     pub fn register_with(&self, table: &str, columns: &[(&str, &str)]) {

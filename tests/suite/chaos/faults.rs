@@ -162,11 +162,12 @@ fn read_only(rig: &mut Rig) {
     rig.world.redis.run(&["REPLICAOF", "NO", "ONE"]);
 }
 
-/// Deletes a row's key or an index, and makes it anew with `command` unless that is empty.
+/// Deletes a row's key, an index and a set of a read model, and makes it anew with `command` unless that is empty.
 fn damage(rig: &mut Rig, command: &str) {
     let keys = rig.world.redis.keys("config.");
     let (indexes, rows): (Vec<_>, Vec<_>) = keys.iter().partition(|key| key.ends_with(".index"));
-    for key in [rig.rng.choice(indexes), rig.rng.choice(rows)].into_iter().flatten() {
+    let sets = ["lookup.", "sorted."].map(|start| rig.world.redis.keys(start)).concat();
+    for key in [rig.rng.choice(indexes), rig.rng.choice(rows), rig.rng.choice(&sets)].into_iter().flatten() {
         let mut pipeline = redis::pipe();
         pipeline.atomic().del(key);
         if !command.is_empty() {

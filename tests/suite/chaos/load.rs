@@ -4,7 +4,7 @@
 use fastrand::Rng;
 
 use crate::fixtures::toasted;
-use crate::support::Oracle;
+use crate::support::{Model, Oracle};
 
 pub const SCHEMA: &str = "
     CREATE TABLE checking (id int PRIMARY KEY, balance bigint, version int);
@@ -23,7 +23,7 @@ pub const TOUCH_ALL: &str = "
     INSERT INTO item (owner) VALUES (1);";
 
 /// Each cache's name, table, mode and query.
-pub const CACHES: [(&str, &str, &str, &str); 7] = [
+pub const CACHES: [(&str, &str, &str, &str); 8] = [
     ("checking", "checking", "direct", "SELECT * FROM checking"),
     ("savings", "savings", "direct", "SELECT * FROM savings"),
     ("item", "item", "direct", "SELECT * FROM item WHERE shown"),
@@ -35,14 +35,23 @@ pub const CACHES: [(&str, &str, &str, &str); 7] = [
         "SELECT c.id, c.version, (SELECT sum(i.id + i.version) FROM item i WHERE i.owner = c.id) FROM checking c",
     ),
     ("richest", "savings", "refresh", "SELECT * FROM savings ORDER BY balance DESC, id LIMIT 2"),
+    (MODELLED, "item", "direct", "SELECT * FROM item"),
     ("bulk", "bulk", "direct", "SELECT * FROM bulk"),
 ];
 
 /// It is too large to be read over and over.
 pub const UNWATCHED: &str = "bulk";
 
+/// The cache that has every read model, beside those that the reader watches.
+pub const MODELLED: &str = "card";
+
 pub fn oracles() -> impl Iterator<Item = Oracle> {
-    let oracles = CACHES.iter().map(|(name, _, _, query)| Oracle::new(name, query));
+    let model = |name| match name {
+        MODELLED => Model { lookups: vec!["owner"], sorted_by: vec!["version"], hash: true, ttl_seconds: Some(3600) },
+        "detail" => Model { lookups: vec!["balance"], sorted_by: vec!["balance"], ..Model::default() },
+        _ => Model::default(),
+    };
+    let oracles = CACHES.iter().map(move |(name, _, _, query)| Oracle::new(name, query).modelled(model(name)));
     oracles.map(|oracle| if oracle.cache == UNWATCHED { oracle.not_in_global() } else { oracle })
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use redis::{Connection, RedisResult};
 use serde_json::{Map, Value};
 
-use super::load::{CACHES, UNWATCHED};
+use super::load::{CACHES, MODELLED, UNWATCHED};
 
 /// What a fault excuses until walcache has healed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,7 +57,8 @@ impl Reader {
 
     pub fn look(&mut self, connection: &mut Connection) -> RedisResult<()> {
         if self.harm < Harm::Loss && self.violation.is_none() {
-            let caches: Vec<_> = CACHES.iter().map(|cache| cache.0).filter(|&name| name != UNWATCHED).collect();
+            let caches: Vec<_> =
+                CACHES.iter().map(|cache| cache.0).filter(|name| ![UNWATCHED, MODELLED].contains(name)).collect();
             let view = redis::cmd("EVAL").arg(READ).arg(0).arg(caches).query(connection)?;
             self.violation = self.check(view).err();
             self.views_checked += 1;

@@ -53,9 +53,8 @@ impl Rig<'_> {
             .with("REDIS_URL", &format!("redis://127.0.0.1:{}", to_redis.port()));
         let mut daemon = proxied.spawn(&["run"]);
         daemon.wait_until("the registry", || world.postgres.try_rows("TABLE kv_cache_table"));
-        for (name, table, _, query) in CACHES {
-            let in_global = (name != UNWATCHED).to_string();
-            world.register_with(table, &[("cache_name", name), ("query_source", query), ("in_global", &in_global)]);
+        for ((name, table, ..), oracle) in CACHES.into_iter().zip(oracles()) {
+            world.register_oracle(table, &oracle, &[("in_global", &(name != UNWATCHED).to_string())]);
         }
         for (name, _, mode, _) in CACHES {
             assert_eq!(world.reaches(name, "live")["mode"], mode, "the mode of {name}");

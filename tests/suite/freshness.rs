@@ -1,0 +1,73 @@
+//! The freshness lease.
+
+use serde_json::Value;
+
+use crate::fixtures::{MACHINE, machine};
+use crate::support::{Signal, World, equal, eventually, holds};
+
+fn lease(world: &World, cache: &str) -> Option<Value> {
+    world.redis.get(&format!("walcache:fresh:{cache}")).map(|text| serde_json::from_str(&text).unwrap())
+}
+
+fn held(world: &World, cache: &str) -> Value {
+    eventually("a lease", || lease(world, cache).ok_or("none".into()))
+}
+
+fn lapses(world: &World, cache: &str) {
+    eventually("the lease to lapse", || equal(lease(world, cache), None));
+}
+
+#[test]
+fn it_holds_on_an_idle_database_and_lapses_with_the_daemon_or_postgres() {
+    let world = World::new();
+    let mut daemon = world.mirror(MACHINE, &[machine()]);
+    assert!((1..=5000).contains(&world.redis.command::<i64>(&["PTTL", "walcache:fresh:machine"])));
+    world.sql("UPDATE kv_cache_table SET max_staleness_ms = 1500");
+    world.cli(&["wait"]).succeeds("");
+    let first = held(&world, "machine");
+    world.redis.run(&["SET", "clock", "", "PX", "2500"]);
+    eventually("longer than a lease to pass", || {
+        assert!((1..=1500).contains(&world.redis.command::<i64>(&["PTTL", "walcache:fresh:machine"])));
+        equal(world.redis.get("clock"), None)
+    });
+    let later = held(&world, "machine");
+    let (as_of, lsn) = (later["as_of"].as_str().unwrap(), later["lsn"].as_str().unwrap());
+    assert!(as_of > first["as_of"].as_str().unwrap());
+    assert_eq!(
+        world.postgres.value(&format!("SELECT '{as_of}' <= now() AND '{lsn}' <= pg_current_wal_insert_lsn()")),
+        "t"
+    );
+
+    daemon.signal(Signal::SIGSTOP);
+    lapses(&world, "machine");
+    daemon.signal(Signal::SIGCONT);
+    held(&world, "machine");
+    world.postgres.stop();
+    lapses(&world, "machine");
+    world.postgres.start();
+    held(&world, "machine");
+}
+
+#[test]
+fn it_lapses_for_just_the_cache_that_is_behind_or_in_error() {
+    let world = World::new();
+    let gate = "CREATE FUNCTION gate(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS
+                $$ BEGIN IF $1 = 9 THEN PERFORM pg_sleep(60); END IF; RETURN $1; END $$";
+    let _daemon = world.mirror(&[MACHINE, gate].concat(), &[machine()]);
+    for name in ["slow", "broken"] {
+        let query = if name == "slow" { "SELECT id, gate(id) FROM machine" } else { "SELECT id FROM machine" };
+        world.register_with(
+            "machine",
+            &[
+                ("cache_name", name),
+                ("query_source", query),
+                ("max_staleness_ms", if name == "slow" { "1000" } else { "600000" }),
+            ],
+        );
+        held(&world, name);
+    }
+    world.sql("INSERT INTO machine VALUES (9, 'saw'); UPDATE kv_cache_table SET query_source = 'SELECT no' WHERE cache_name = 'broken'");
+    lapses(&world, "slow");
+    lapses(&world, "broken");
+    holds(lease(&world, "machine"), Option::is_some).unwrap();
+}

@@ -1,0 +1,168 @@
+//! Lookups, sorted sets, hashes, TTLs and invalidation.
+
+use crate::fixtures::toasted;
+use crate::support::{Model, Oracle, Process, Signal, World, equal, eventually, holds, seed};
+
+const ITEM: &str = "
+    CREATE TABLE item (id int PRIMARY KEY, tenant text, price numeric, at timestamptz, up bool, body text);
+    INSERT INTO item VALUES (1, 'a', 1.5, '2026-01-02 03:04:05.678901', true, NULL), (2, 'a.b', 2, NULL, false, 'x\"y');";
+
+fn everything() -> Model {
+    Model { lookups: vec!["tenant", "up"], sorted_by: vec!["price", "at"], hash: true, ttl_seconds: Some(600) }
+}
+
+fn sets_only() -> Model {
+    Model { hash: false, ttl_seconds: None, ..everything() }
+}
+
+/// Each mode, as strings and as hashes.
+fn caches() -> Vec<Oracle> {
+    let queries =
+        ["SELECT * FROM item", "SELECT *, id + 1 AS next FROM item", "SELECT * FROM item ORDER BY price, id LIMIT 5"];
+    let both = |(number, query)| {
+        [sets_only(), everything()]
+            .map(|model| Oracle::new(&format!("c{number}_{}", model.hash), query).modelled(model))
+    };
+    queries.into_iter().enumerate().flat_map(both).collect()
+}
+
+fn start(world: &World, oracles: &[Oracle]) -> Process {
+    let daemon = world.mirror(ITEM, &[]);
+    oracles.iter().for_each(|oracle| world.register_oracle("item", oracle, &[]));
+    oracles.iter().for_each(|oracle| world.settles(oracle));
+    daemon
+}
+
+#[test]
+fn every_kind_of_key_follows_random_changes_and_crashes_in_every_mode() {
+    let (world, oracles) = (World::new().with("CACHE_PREFIX", "d*v"), caches());
+    let mut daemon = start(&world, &oracles);
+    let mut rng = fastrand::Rng::with_seed(seed());
+    for round in 0..12 {
+        for _ in 0..15 {
+            let (id, other) = (rng.u8(..12), rng.u8(..12));
+            let tenant = rng.choice(["'a'", "'a.b'", "'a:*'", "''", "'[é]'", "NULL"]).unwrap();
+            let price = rng.choice(["NULL", "-3", "0.25", "7"]).unwrap();
+            _ = world.postgres.try_rows(&match rng.u8(..40) {
+                0 => "TRUNCATE item".into(),
+                1..12 => {
+                    format!("INSERT INTO item VALUES ({id}, {tenant}, {price}, now(), true, {})", toasted(id.into()))
+                }
+                12..22 => format!("UPDATE item SET tenant = {tenant}, at = now() WHERE id % 4 = {id} % 4"),
+                22..30 => format!("UPDATE item SET price = {price}, up = NOT up, at = NULL WHERE id = {id}"),
+                30..35 => format!("UPDATE item SET id = {other} WHERE id = {id}"),
+                _ => format!("DELETE FROM item WHERE id = {id}"),
+            });
+        }
+        if round % 4 == 1 {
+            daemon.kill();
+            daemon = world.run();
+        }
+        world.cli(&["wait"]).succeeds("");
+        oracles
+            .iter()
+            .for_each(|oracle| world.compare(oracle).map_err(|error| format!("{}: {error}", oracle.cache)).unwrap());
+    }
+    world.cli(&["verify"]).succeeds("equal");
+}
+
+#[test]
+fn verify_finds_damage_in_each_kind_of_key_and_a_sync_repairs_it() {
+    let (world, oracles) = (World::new(), [Oracle::new("c", "SELECT * FROM item").modelled(everything())]);
+    let mut daemon = start(&world, &oracles);
+    let damages: [(&[&str], &str); 10] = [
+        (&["SREM", "lookup.c.tenant.a", "1"], "stale: 1"),
+        (&["SADD", "lookup.c.tenant.a", "2"], "orphan: 2"),
+        (&["SADD", "lookup.c.gone.x", "9"], "orphan: 9"),
+        (&["SET", "lookup.c.tenant.a", "text"], "stale: 1"),
+        (&["SET", "lookup.c.tenant.z", "text"], "orphan: lookup.c.tenant.z"),
+        (&["ZADD", "sorted.c.price", "99", "2"], "stale: 2"),
+        (&["ZADD", "sorted.c.at", "1", "2"], "orphan: 2"),
+        (&["HSET", "config.c.1", "extra", "1"], "stale: 1"),
+        (&["PERSIST", "config.c.2"], "stale: 2"),
+        (&["HSET", "config.c.77", "id", "77"], "orphan: 77"),
+    ];
+    for (damage, finding) in damages {
+        world.redis.run(damage);
+        world.settles(&oracles[0]);
+        daemon.terminate();
+        world.redis.run(damage);
+        world.cli(&["verify", "c"]).reports(1, finding);
+        daemon = world.run();
+        world.cli(&["resync", "c"]).succeeds("Synced");
+        world.converges(&oracles[0]);
+    }
+}
+
+#[test]
+fn editing_the_columns_builds_what_is_needed_and_removes_the_rest() {
+    let world = World::new();
+    let oracle = |model| Oracle::new("c", "SELECT * FROM item").modelled(model);
+    let _daemon = start(&world, &[oracle(Model::default())]);
+    let expiring = Model { lookups: vec!["body"], ttl_seconds: Some(50), ..Model::default() };
+    for model in [everything(), sets_only(), expiring, Model::default(), everything()] {
+        let settings: Vec<_> = model.columns().iter().map(|(column, value)| format!("{column} = '{value}'")).collect();
+        world.sql(&format!(
+            "UPDATE kv_cache_table SET {}; UPDATE item SET price = price + 1 WHERE id = 1",
+            settings.join(", ")
+        ));
+        world.settles(&oracle(model.clone()));
+        assert_eq!(world.redis.keys("walcache:rows:").len(), usize::from(model.ttl_seconds.is_some()));
+    }
+    for (mistake, cause) in [
+        ("lookups = 'tenat'", "did you mean"),
+        ("lookups = '', sorted_by = 'body'", "no number or time"),
+        ("sorted_by = '', invalidates = 'con{id}'", "own keys"),
+    ] {
+        world.sql(&format!("UPDATE kv_cache_table SET {mistake}"));
+        world.cli(&["wait"]).refuses(1, cause);
+        world.compare(&oracle(everything())).unwrap();
+    }
+    world.sql("DELETE FROM kv_cache_table");
+    world.cli(&["wait"]).succeeds("");
+    let left: Vec<_> = world.redis.keys("").into_iter().filter(|key| !key.contains("kv_cache_table")).collect();
+    assert_eq!(
+        left.iter().map(String::as_str).collect::<std::collections::BTreeSet<_>>(),
+        ["global:config", "walcache:state"].into()
+    );
+}
+
+#[test]
+fn the_applications_keys_go_for_old_and_new_values_and_no_others() {
+    let world = World::new().with("CACHE_PREFIX", "dev");
+    let daemon = world.mirror(ITEM, &[]);
+    world.register_with("item", &[("invalidates", " app:{tenant}:{id} ,\n list:{ Tenant }")]);
+    world.settles(&Oracle::table("item"));
+    let keys = ["app:a:1", "app:z:1", "app:a.b:2", "list:a", "list:z", "list:a.b"].map(|key| format!("dev:{key}"));
+    let survivors = |change: &dyn Fn()| {
+        keys.iter().for_each(|key| world.redis.run(&["SET", key, "mine"]));
+        change();
+        world.cli(&["wait"]).succeeds("");
+        keys.iter().filter(|key| world.redis.get(key).is_some()).map(|key| &key[4..]).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(survivors(&|| world.sql("UPDATE item SET tenant = 'z' WHERE id = 1")), "app:a.b:2 list:a.b");
+    assert_eq!(survivors(&|| drop(world.cli(&["resync"]).succeeds(""))).len(), keys.join(" ").len() - 4 * keys.len());
+    daemon.terminate();
+    world.sql("UPDATE item SET tenant = 'a' WHERE id = 1");
+    world.cli(&["slot", "drop"]).succeeds("");
+    let restarted = std::cell::OnceCell::new();
+    assert_eq!(survivors(&|| drop(restarted.set(world.run()))), "app:a.b:2 list:a.b");
+    assert_eq!(survivors(&|| world.sql("DELETE FROM item WHERE id = 2")), "app:a:1 app:z:1 list:a list:z");
+    assert_eq!(survivors(&|| world.sql("TRUNCATE item")), "app:z:1 app:a.b:2 list:z list:a.b");
+}
+
+#[test]
+fn rows_with_a_ttl_last_while_walcache_is_healthy_and_come_back_with_it() {
+    let world = World::new();
+    let oracles = [Oracle::new("c", "SELECT * FROM item").modelled(Model { ttl_seconds: Some(2), ..sets_only() })];
+    let mut daemon = start(&world, &oracles);
+    world.redis.run(&["SET", "clock", "", "PX", "3000"]);
+    eventually("more than a TTL to pass", || equal(world.redis.get("clock"), None));
+    world.compare(&oracles[0]).unwrap();
+    assert_eq!(world.full_syncs("c"), 1);
+    daemon.signal(Signal::SIGKILL);
+    eventually("the rows to expire", || holds(world.redis.keys("config.c."), |keys| keys == &["config.c.index"]));
+    world.sql("UPDATE item SET tenant = 'new' WHERE id = 1");
+    let _daemon = world.run();
+    world.settles(&oracles[0]);
+}

@@ -25,7 +25,7 @@ const BATCH_WEIGHT: usize = 512 << 10;
 /// How long a batch waits for its re-reads.
 const GRACE: Duration = Duration::from_millis(50);
 /// The resolution of timers, and the longest that the checkpoint trails an idle stream.
-const TICK: Duration = Duration::from_millis(100);
+const TICK: Duration = Duration::from_millis(200);
 
 type Commit = AbortOnDropHandle<(Box<Writer>, Batch, Result<Outcome>)>;
 

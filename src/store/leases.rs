@@ -12,7 +12,7 @@ use super::keys::{CacheId, Keys, Space};
 use super::link::Link;
 use super::reader::{Reader, Scan};
 use crate::error::Result;
-use crate::observe::now_micros;
+use crate::observe::{Point, now_micros};
 
 /// The most rows of one cache that one round renews.
 const MAX_RENEWALS: f64 = 50_000.0;
@@ -43,14 +43,18 @@ impl Leases {
 
     /// The expiry is a time on Redis's clock, so a write that is held up on its way does not prolong it.
     pub fn commands(&self, batch: &Batch, keys: &Keys) -> Vec<Cmd> {
+        // Most caches are at the same point.
+        let (now, mut last) = (now_micros(), (Point::default(), String::new()));
         let command = |Lease { space, fresh, .. }: &Lease| {
             let key = keys.fresh(space.id.name()?);
             let until = fresh.map(|(point, staleness)| (point, point.as_of + staleness.as_micros() as i64));
-            Some(match until.filter(|&(_, until)| until > now_micros()) {
+            Some(match until.filter(|&(_, until)| until > now) {
                 Some((point, until)) => {
-                    let as_of = jiff::Timestamp::from_microsecond(point.as_of).unwrap_or_default();
-                    let value = format!(r#"{{"lsn":"{}","as_of":"{as_of:.6}"}}"#, point.lsn);
-                    cmd("SET").arg(key).arg(value).arg("PXAT").arg((until + self.clock_offset) / 1000).take()
+                    if last.0 != point {
+                        let as_of = jiff::Timestamp::from_microsecond(point.as_of).unwrap_or_default();
+                        last = (point, format!(r#"{{"lsn":"{}","as_of":"{as_of:.6}"}}"#, point.lsn));
+                    }
+                    cmd("SET").arg(key).arg(&last.1).arg("PXAT").arg((until + self.clock_offset) / 1000).take()
                 }
                 None => cmd("UNLINK").arg(key).take(),
             })

@@ -76,6 +76,7 @@ enum Command {
     #[command(after_help = examples(&["verify", "verify machine --json"]))]
     Verify(verify::Args),
     /// Compare two caches: their counts, ids and values
+    #[command(after_help = examples(&["diff machine_v1 machine_v2"]))]
     Diff(diff::Args),
     /// Reset or remove the replication slot
     #[command(subcommand)]

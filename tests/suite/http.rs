@@ -61,7 +61,7 @@ fn wait_returns_when_what_was_committed_shows() {
         oracles.iter().for_each(|oracle| world.compare(oracle).unwrap());
     }
     let status = http.get("/status").json();
-    assert_eq!(status["caches"], world.walcache.status()["caches"]);
+    assert_eq!(status["caches"][1], world.walcache.cache_status("shelf").unwrap());
     assert_eq!(status["caches"][1]["tables"], json!(["book", "shelf"]));
 
     http.get("/wait?lsn=FF/0&timeout=100ms").is(504, "timed out after 100ms");

@@ -8,6 +8,10 @@ use std::process::Command;
 use crate::fixtures::{LIBRARY, MACHINE, SHELVES_WITH_BOOKS, machine};
 use crate::support::{Http, World, equal, eventually, optional_tool, scratch_dir};
 
+/// The registry is a cache too, so walcache's own late writes to it would count as changes.
+const QUIET_REGISTRY: &str =
+    concat!(include_str!("../../sql/registry.sql"), "ALTER TABLE kv_cache_table DROP sync_state, DROP sync_error;");
+
 fn docs(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(file)
 }
@@ -29,7 +33,7 @@ fn passes(promtool: &mut Command) {
 #[test]
 fn they_count_what_was_written() {
     let (world, http) = World::serving();
-    let _daemon = world.mirror(&[MACHINE, LIBRARY].concat(), &[machine()]);
+    let _daemon = world.mirror(&[QUIET_REGISTRY, MACHINE, LIBRARY].concat(), &[machine()]);
     world.settles_as(&world.cache("shelf", "shelf", SHELVES_WITH_BOOKS), "reread");
     let series = [
         r#"cache_written_rows_total{cache="machine"}"#,
@@ -62,10 +66,11 @@ fn they_count_what_was_written() {
 fn latency_runs_until_a_slow_reread_lands() {
     let (world, http) = World::serving();
     let nap = "CREATE FUNCTION nap(text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT $1 FROM pg_sleep(0.3)';";
-    let _daemon = world.mirror(&[MACHINE, nap].concat(), &[]);
+    let _daemon = world.mirror(&[QUIET_REGISTRY, MACHINE, nap].concat(), &[]);
     world.settles_as(&world.cache("machine", "slow", "SELECT id, nap(name) FROM machine WHERE id = 1"), "reread");
     let late =
         || value(&http, "commit_to_redis_seconds_count") - value(&http, r#"commit_to_redis_seconds_bucket{le="0.25"}"#);
+    http.get("/wait").is(200, "");
     let before = late();
     world.sql("UPDATE machine SET name = 'saw' WHERE id = 1");
     http.get("/wait").is(200, "");

@@ -68,7 +68,11 @@ async fn verify(
     registration: &Registration,
 ) -> Result<Differences> {
     let plan = database.plan(registration).await?;
-    let space = config.keys.modelled_space(CacheId::Named(registration.name.as_str().into()), plan.model.clone());
+    let space = config.keys.modelled_space(
+        CacheId::Named(registration.name.as_str().into()),
+        plan.model.clone(),
+        &Default::default(),
+    );
     let bar = progress::rows(&registration.name, reader.counts(std::slice::from_ref(&space)).await?.into_iter().sum());
     let label = reader
         .state()

@@ -15,7 +15,7 @@ use super::reread_queue::RereadQueue;
 use super::sync_queue::{Briefing, Cause, SyncQueue, Touches};
 use crate::error::{Error, Scope};
 use crate::observe::{Point, now_micros};
-use crate::plan::{Mode, Plan};
+use crate::plan::{Mode, Model, Plan};
 use crate::store::{Change, DeadLetter, Lease, Milestone, Op, Record, Row, Rows, Space};
 
 /// A cache with more is in `error`.
@@ -46,6 +46,8 @@ pub(super) struct Cache {
     was_filled: bool,
     pub refresh_every: Option<Duration>,
     pub max_staleness: Duration,
+    /// The one that it asks for. Its record gets it once its rows are right.
+    pub alias: Option<String>,
     pub pending: Pending,
     pub rereads: RereadQueue,
     pub syncs: SyncQueue,
@@ -75,6 +77,7 @@ impl Cache {
             plan: None,
             refresh_every: None,
             max_staleness: Duration::ZERO,
+            alias: record.alias.clone(),
             pending: Pending::default(),
             rereads: RereadQueue::resuming(Lsn(record.read_ahead)),
             retried: Instant::now(),
@@ -143,7 +146,18 @@ impl Cache {
             self.pending.dead_letters.push((row.id.to_vec(), None));
         }
         if !is_index {
+            self.supersede(Some(row.id));
             self.pending.put(if row.op == Op::Dead { Row::deleted(row.id) } else { row });
+        }
+    }
+
+    /// Call it before the pending version of a row, or of all rows, is replaced. Redis never gets that version, but the
+    /// application may have read it from Postgres and filled a key with it.
+    pub fn supersede(&mut self, id: Option<&[u8]>) {
+        if self.space.model.as_ref().is_some_and(|model| model.invalidates()) {
+            let Pending { rows, invalidated, .. } = &mut self.pending;
+            let versions = id.and_then(|id| rows.get(id)).into_iter().chain(rows.iter().take_while(|_| id.is_none()));
+            invalidated.extend(versions.filter(Row::exists).flat_map(|row| self.space.invalidated_by(row)));
         }
     }
 
@@ -310,8 +324,9 @@ impl Cache {
         let is_right =
             self.plan.is_some() && self.record.error.is_none() && !self.syncs.cause().is_some_and(Cause::is_repair);
         let mut point = self.since().map_or(point, |since| since.min(point));
-        let is_healthy =
-            is_right && now_micros() - point.as_of < self.max_staleness.max(Duration::from_secs(5)).as_micros() as i64;
+        let is_healthy = is_right
+            && self.syncs.failures < 3
+            && now_micros() - point.as_of < self.max_staleness.max(Duration::from_secs(5)).as_micros() as i64;
         // What the WAL does not show is only as fresh as the last sync.
         if self.plan.as_ref().is_some_and(|plan| !plan.unobserved.is_empty()) {
             point.as_of = point.as_of.min(self.syncs.began_at.1);
@@ -325,11 +340,14 @@ impl Cache {
         let is_checked = self.pending.thorough
             || self.syncs.running.as_ref().is_some_and(|running| running.request.cause.is_thorough());
         let thorough = is_checked && (self.space.model.is_some() || record.has_copies);
-        if let Some(plan) = &self.plan {
-            record.has_copies = plan.model.as_ref().is_some_and(|model| model.needs_copy())
-                || record.has_copies && cause.is_some_and(Cause::is_repair);
-        }
         record.needs_sync = cause.is_some_and(Cause::is_repair);
+        if let Some(model) = self.plan.as_ref().map(|plan| plan.model.as_deref()) {
+            record.has_copies = model.is_some_and(Model::needs_copy) || record.has_copies && record.needs_sync;
+            record.has_sets = model.is_some_and(Model::has_sets) || record.has_sets && record.needs_sync;
+        }
+        if record.alias != self.alias {
+            record.alias = self.alias.clone().filter(|_| !record.needs_sync);
+        }
         record.behind = cause == Some(Cause::Backlog) || self.rereads.since().is_some();
         record.refresh_due = cause == Some(Cause::Change);
         record.in_pieces &= in_pieces;
@@ -344,8 +362,18 @@ impl Cache {
         }
         let quiet = !std::mem::replace(&mut self.was_filled, record.filled);
         let changed = (self.stored.as_ref() != Some(record)).then(|| self.stored.insert(record.clone()).clone());
-        let Pending { rows, dead_letters, misfits, milestone, .. } = std::mem::take(&mut self.pending);
+        let Pending { rows, dead_letters, misfits, invalidated, milestone, .. } = std::mem::take(&mut self.pending);
         self.dirty = false;
-        Change { space: self.space.clone(), rows, dead_letters, misfits, thorough, quiet, record: changed, milestone }
+        Change {
+            space: self.space.clone(),
+            rows,
+            dead_letters,
+            misfits,
+            invalidated,
+            thorough,
+            quiet,
+            record: changed,
+            milestone,
+        }
     }
 }

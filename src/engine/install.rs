@@ -16,7 +16,7 @@ impl Mirror {
         self.caches.edit_where(unwanted, |cache| {
             cache.replan(None, None);
             // Its alias moves on before any of its keys go.
-            (cache.tenure, cache.record.fingerprint, cache.record.alias) = (Tenure::Leaving, 0, None);
+            (cache.tenure, cache.record.fingerprint, cache.alias) = (Tenure::Leaving, 0, None);
         });
 
         // A cache whose keys would mix with those of one that is being removed waits for the removal.
@@ -71,8 +71,8 @@ impl Mirror {
         if let Readiness::Ready { plan, .. } = readiness {
             let keys = &self.context.config.keys;
             cache.record.in_global = wanted.registration.in_global && keys.global.is_some();
-            cache.record.alias = wanted.registration.alias.clone();
-            cache.space = keys.modelled_space(wanted.id.clone(), plan.model.clone());
+            cache.alias = wanted.registration.alias.clone();
+            cache.space = keys.modelled_space(wanted.id.clone(), plan.model.clone(), &cache.record);
         }
         if replanned || before != (cache.record.clone(), cache.plan.is_some()) || !cache.record.filled {
             self.caches.edit(position);

@@ -3,7 +3,7 @@
 //! The WAL leaves out a large value that an update did not change. Such a row is rendered with holes, which are filled
 //! from the row's earlier version: at once if that is pending here, else from Redis before the batch is cut.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::plan::Shape;
 use crate::store::{Milestone, Misfit, Op, Row, Rows};
@@ -18,6 +18,7 @@ pub(super) struct Pending {
     pub departed: Vec<Vec<u8>>,
     pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
     pub misfits: Vec<Misfit>,
+    pub invalidated: HashSet<Vec<u8>>,
     /// A thorough sync has been at work since the last batch.
     pub thorough: bool,
     pub milestone: Option<Milestone>,

@@ -29,6 +29,8 @@ struct Entry {
     registration: Registration,
     inspected: Result<Inspected>,
     retry_at: Instant,
+    /// Rises with each new or edited row.
+    number: u64,
 }
 
 pub(super) struct Planner {
@@ -37,6 +39,8 @@ pub(super) struct Planner {
     /// The registry row that holds each name.
     holders: HashMap<String, String>,
     entries: BTreeMap<String, Entry>,
+    /// The names of those that have an alias.
+    aliased: Vec<String>,
     marks: Marks,
     publication: Publication,
     members: Members,
@@ -56,6 +60,7 @@ impl Planner {
             context,
             registry,
             entries,
+            aliased: Vec::new(),
             marks,
             publication,
             members,
@@ -193,12 +198,15 @@ impl Planner {
         let names = refused.into_iter().map(|(row, error)| (row.row.clone(), row.name.clone(), error)).collect();
         let refusals = Refusals { names, not_in_directus: self.registry.not_in_directus.clone() };
         let mut known = std::mem::take(&mut self.entries);
-        for registration in holders {
+        let first_number = known.values().map(|entry| entry.number + 1).max().unwrap_or(0);
+        self.aliased = holders.iter().filter(|row| row.alias.is_some()).map(|row| row.name.clone()).collect();
+        for (registration, number) in holders.into_iter().zip(first_number..) {
             let entry = known.remove(&registration.name).filter(|entry| entry.registration == *registration);
             let new = || Entry {
                 registration: registration.clone(),
                 inspected: Err(Error::busy("new")),
                 retry_at: Instant::now(),
+                number,
             };
             self.entries.insert(registration.name.clone(), entry.unwrap_or_else(new));
         }
@@ -254,12 +262,12 @@ impl Planner {
 
     fn compose(&self, refusals: Refusals) -> Plans {
         let (mut caches, mut link_maps) = (Vec::new(), BTreeMap::new());
-        for Entry { registration, inspected, .. } in self.entries.values() {
+        for entry @ Entry { registration, inspected, .. } in self.entries.values() {
             let mut refresh_every = None;
             let readiness = match inspected
                 .as_ref()
                 .map_err(Clone::clone)
-                .and_then(|inspected| self.check_alias(registration).and(self.check_published(inspected)))
+                .and_then(|inspected| self.check_alias(entry).and(self.check_published(inspected)))
             {
                 Err(error) if error.scope == Scope::Busy => Readiness::Waiting,
                 Err(error) => Readiness::Failed(error.to_string()),
@@ -294,14 +302,29 @@ impl Planner {
         Plans { caches, refusals, registry: self.registry.oid }
     }
 
-    /// `global:config` has room for only one of an alias and a cache of that name, unless the cache has the alias too.
-    fn check_alias(&self, registration: &Registration) -> Result<()> {
-        match registration.alias.as_ref().and_then(|alias| self.entries.get(alias)) {
-            Some(Entry { registration: other, .. }) if other.alias != registration.alias => {
-                Err(Error::cache(format_args!("the alias {:?} is the name of another cache", other.name))
-                    .fix("choose another alias, or give that cache this alias too"))
+    /// `global:config` has no room for both an alias and a cache of that name, unless the cache has the alias too.
+    /// The row that came or was edited later gives way.
+    fn check_alias(&self, entry: &Entry) -> Result<()> {
+        let clashes = |with: &Registration, named: &Registration| {
+            with.alias.as_ref() == Some(&named.name) && named.alias != with.alias
+        };
+        let own = &entry.registration;
+        let by_alias = own
+            .alias
+            .as_ref()
+            .and_then(|alias| self.entries.get(alias))
+            .filter(|other| clashes(own, &other.registration));
+        let by_name = self
+            .aliased
+            .iter()
+            .filter_map(|name| self.entries.get(name))
+            .filter(|other| clashes(&other.registration, own));
+        match by_alias.into_iter().chain(by_name).find(|other| other.number < entry.number) {
+            Some(Entry { registration: other, .. }) => {
+                Err(Error::cache(format_args!("an alias and a name are the same in this cache and {:?}", other.name))
+                    .fix("choose another, or give both caches that alias"))
             }
-            _ => Ok(()),
+            None => Ok(()),
         }
     }
 

@@ -212,6 +212,7 @@ impl Mirror {
             {
                 cache.touch(None, xid);
                 cache.rereads.restart();
+                cache.supersede(None);
                 cache.pending.truncate();
                 cache.dead_letters.clone().keys().for_each(|id| cache.put(Row::deleted(id)));
             } else {

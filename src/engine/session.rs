@@ -175,7 +175,8 @@ async fn connect(
 
     let mut planner = Planner::new(context.clone(), publication, &state);
     let plans = planner.look().await?;
-    let spaces: Vec<_> = state.records.keys().map(|id| config.keys.space(id.clone())).collect();
+    let spaces: Vec<_> =
+        state.records.iter().map(|(id, record)| config.keys.stored_space(id.clone(), record)).collect();
     let dead_letters = reader.dead_letters(&spaces).await?;
     let caches = spaces.into_iter().zip(state.records.into_values()).zip(dead_letters);
     let caches = caches.map(|((space, record), dead_letters)| Cache::new(space, Some(record), dead_letters));
@@ -215,7 +216,8 @@ async fn prepare_registry(
             .records
             .keys()
             .filter(|id| id.name().is_some_and(|name| registered.iter().all(|row| row.name != name)));
-        let spaces: Vec<_> = removed.map(|id| context.config.keys.space(id.clone())).collect();
+        let spaces: Vec<_> =
+            removed.map(|id| context.config.keys.stored_space(id.clone(), &state.records[id])).collect();
         for space in &spaces {
             context.reader.disown(space).await?;
         }

@@ -3,8 +3,7 @@
 
 use std::borrow::Cow;
 
-use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
+use jiff::civil::{DateTime, date};
 
 use super::catalog::Catalog;
 use super::registration::{Format, Registration, did_you_mean};
@@ -130,6 +129,14 @@ impl Model {
         self.format == Format::Hash || self.ttl_seconds.is_some()
     }
 
+    pub fn has_sets(&self) -> bool {
+        self.rules.iter().any(|rule| rule.effect != RuleEffect::Invalidate)
+    }
+
+    pub fn invalidates(&self) -> bool {
+        self.rules.iter().any(|rule| rule.effect == RuleEffect::Invalidate)
+    }
+
     pub fn entries(&self, id: &[u8], fields: &Fields<'_>) -> Vec<Entry> {
         let entry = |rule: &Rule| {
             let value =
@@ -216,8 +223,8 @@ fn parse_template(template: &str, catalog: &Catalog, global_key: Option<&str>) -
 /// Of a date or a time as `to_json` writes it in UTC. Times that are too far away to count sort first or last.
 fn epoch_milliseconds(text: &str) -> Option<f64> {
     let civil = text.trim_end_matches('Z').trim_end_matches("+00:00").parse::<DateTime>();
-    Some(match civil.and_then(|civil| TimeZone::UTC.to_timestamp(civil)) {
-        Ok(time) => time.as_microsecond().div_euclid(1000) as f64,
+    Some(match civil {
+        Ok(time) => time.duration_since(date(1970, 1, 1).at(0, 0, 0, 0)).as_micros().div_euclid(1000) as f64,
         Err(_) if text.starts_with('-') || text.ends_with("BC") => f64::NEG_INFINITY,
         Err(_) => f64::INFINITY,
     })
@@ -260,8 +267,8 @@ mod tests {
         assert_eq!(entries(r#"{"n":"-1.5","at":"1970-01-01T00:00:01.9999+00:00","a":"x\"y"}"#), expected);
         assert_eq!(entries(r#"{"n":"NaN","at":null,"a":null}"#), []);
         assert_eq!(entries("damaged"), []);
-        let times = ["1970-01-02", "-infinity", "0044-03-15T00:00:00 BC", "infinity"].map(epoch_milliseconds);
-        assert_eq!(times, [86_400_000.0, f64::NEG_INFINITY, f64::NEG_INFINITY, f64::INFINITY].map(Some));
+        let times = ["9999-12-31", "-infinity", "0044-03-15T00:00:00 BC", "infinity"].map(epoch_milliseconds);
+        assert_eq!(times, [253_402_214_400_000.0, f64::NEG_INFINITY, f64::NEG_INFINITY, f64::INFINITY].map(Some));
     }
 
     #[test]

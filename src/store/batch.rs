@@ -1,5 +1,6 @@
 //! What the engine hands to the writer, and what it hears back.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,6 +40,8 @@ pub(crate) struct Change {
     pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
     /// Entries to remove, unless their rows account for them by now.
     pub misfits: Vec<Misfit>,
+    /// The application's keys for versions of rows that came and went within the batch.
+    pub invalidated: HashSet<Vec<u8>>,
     /// Write all keys of each row, whatever its JSON in Redis implies: a sync is checking them.
     pub thorough: bool,
     /// Send no row events: it is the first fill.

@@ -15,6 +15,8 @@ use crate::error::Result;
 pub(super) struct Counts {
     /// The counts that are blank in Redis.
     blank: HashMap<CacheId, u64>,
+    /// Each count as the last `EXEC` left it.
+    last: HashMap<CacheId, u64>,
 }
 
 pub(super) fn count_field(id: &CacheId) -> String {
@@ -32,7 +34,7 @@ impl Counts {
                 None => _ = blank.insert(space.id.clone(), found),
             }
         }
-        Ok(Self { blank })
+        Ok(Self { blank, last: HashMap::new() })
     }
 
     /// What to store with `batch`.
@@ -48,9 +50,16 @@ impl Counts {
         fields
     }
 
+    /// Whether an index has the size that we left it with.
+    pub fn is_expected(&self, id: &CacheId, count: u64) -> bool {
+        self.last.get(id).is_none_or(|&last| last == count)
+    }
+
     pub fn note(&mut self, change: &Change, count: u64) {
+        self.last.insert(change.space.id.clone(), count);
         if matches!(change.milestone, Some(Milestone::Dropped { .. })) {
             self.blank.remove(&change.space.id);
+            self.last.remove(&change.space.id);
         } else if changes_count(change) {
             self.blank.insert(change.space.id.clone(), count);
         }

@@ -2,6 +2,9 @@
 //!
 //! With client tracking, Redis reports every write to them but our own, and every eviction. Where it is not
 //! allowed, and between connections, only a rise in `evicted_keys` shows; the audit finds the rest.
+//!
+//! Redis drops the report if we write the same key in the same turn of its event loop. That mends a row, but not a set.
+//! So the writer also checks each index's size before it changes it, and watches the other sets that it is about to.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -73,6 +76,10 @@ impl Damage {
             *listed = true;
             damaged.push(id.clone());
         }
+    }
+
+    pub fn is_reported(&self, id: &CacheId) -> bool {
+        self.0.lock().caches.get(id) == Some(&true)
     }
 
     pub fn report_all(&self) {

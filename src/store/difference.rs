@@ -5,6 +5,7 @@ use redis::cmd;
 use super::batch::{Change, Milestone, Written};
 use super::events::{Events, MAX_SNAPSHOT_BYTES};
 use super::global::stored_rows;
+use super::keys::Space;
 use super::modelled::EntryWrites;
 use super::reader::{PAGE, Reader};
 use super::rows::{Op, Row, Rows};
@@ -16,7 +17,7 @@ pub(super) struct Difference<'a> {
     pub change: &'a Change,
     /// Each row to write or delete, and whether readers will see that as a change.
     pub rows: Vec<(Row<'a>, bool)>,
-    entries: EntryWrites<'a>,
+    pub entries: EntryWrites<'a>,
     /// For a snapshot event: the count, and the rows if they are few.
     pub snapshot: Option<(u64, Option<Rows>)>,
     mended: u64,
@@ -40,15 +41,13 @@ impl<'a> Difference<'a> {
         let ids =
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
         let (compared, looked_up) = (ids(&compares), ids(&looks_up));
-        let (held, indexed) = tokio::try_join!(
-            reader.rows_of_size(space, &compared, change.rows.bytes()),
-            reader.indexed(space, &looked_up)
-        )?;
-        let (mut held, mut indexed) = (held.into_iter(), indexed.into_iter());
+        let mut held = OldRows { change, reader, ids: &compared, page: Vec::new().into_iter(), largest: None };
+        let (fetched, indexed) = tokio::join!(held.fetch(), reader.indexed(space, &looked_up));
+        let mut indexed = fetched.and(indexed)?.into_iter();
         let (mut rows, mut growth, mut mended, mut entries) = (Vec::new(), 0, 0, EntryWrites::default());
-        entries.remove_misfits(change, reader).await?;
-        for row in change.rows.iter() {
-            let old = if compares(&row) { held.next().flatten() } else { None };
+        entries.remove_listed(change, reader).await?;
+        for row in change.rows.iter().collect::<Vec<_>>() {
+            let old = if compares(&row) { held.next().await? } else { None };
             let was_there = if looks_up(&row) { indexed.next() } else { None };
             growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
             let same = row.op == Op::Offer && old.as_deref() == Some(row.json) && was_there == Some(true);
@@ -124,6 +123,47 @@ impl<'a> Difference<'a> {
                 .await?;
         }
         Ok(written)
+    }
+}
+
+/// What Redis holds of some rows, fetched in pages. Nothing says beforehand how large a deleted row was.
+struct OldRows<'a> {
+    change: &'a Change,
+    reader: &'a Reader,
+    ids: &'a [&'a [u8]],
+    page: std::vec::IntoIter<Option<Vec<u8>>>,
+    /// The largest so far.
+    largest: Option<usize>,
+}
+
+impl OldRows<'_> {
+    async fn fetch(&mut self) -> Result<()> {
+        let Change { space, rows, thorough, .. } = self.change;
+        let count = match self.largest {
+            _ if self.ids.is_empty() => return Ok(()),
+            None if space.model.is_some() && rows.iter().any(|row| !row.exists()) => 16,
+            None => 4 * PAGE,
+            Some(largest) => ((4 << 20) / (largest + 1)).clamp(1, 4 * PAGE),
+        };
+        let ids;
+        (ids, self.ids) = self.ids.split_at(count.min(self.ids.len()));
+        let mut page = self.reader.rows_of_size(space, ids, rows.bytes() + self.largest.unwrap_or(0)).await?;
+        // The format or the TTL may just have changed, and with it the place of the rows' JSON.
+        if *thorough && page.contains(&None) {
+            let elsewhere = Space { copies: (space.copies.0.clone(), !space.copies.1), ..Space::clone(space) };
+            let others = self.reader.rows_of_size(&elsewhere, ids, rows.bytes()).await?;
+            page = page.into_iter().zip(others).map(|(here, there)| here.or(there)).collect();
+        }
+        self.largest = page.iter().flatten().map(Vec::len).chain(self.largest).max().or(Some(0));
+        self.page = page.into_iter();
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        if self.page.len() == 0 {
+            self.fetch().await?;
+        }
+        Ok(self.page.next().flatten())
     }
 }
 

@@ -55,7 +55,7 @@ pub(crate) struct Keys {
 }
 
 /// Where one cache lives.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Space {
     pub id: CacheId,
     /// A row's key is this and its id. A link map has none: its rows are the fields of `index`.
@@ -64,6 +64,8 @@ pub(crate) struct Space {
     pub(super) dead_letters: String,
     /// A hash for the rows' JSON, and whether it is used: it is where their own keys are hashes or may expire.
     pub(super) copies: (String, bool),
+    /// It has lookups or sorted sets, or may still have some. If not, keys with such names are not ours.
+    pub(super) has_sets: bool,
     pub(super) prefix: String,
     pub model: Option<Arc<Model>>,
 }
@@ -122,25 +124,28 @@ impl Keys {
 
     /// For what is the same under every model: the index, dead letters, and the names of keys.
     pub fn space(&self, id: CacheId) -> Arc<Space> {
-        self.modelled_space(id, None)
+        self.stored_space(id, &Record::default())
     }
 
-    pub fn modelled_space(&self, id: CacheId, model: Option<Arc<Model>>) -> Arc<Space> {
-        self.build_space(id, model.as_ref().is_some_and(|model| model.needs_copy()), model)
+    /// `record` says what is left of earlier models.
+    pub fn modelled_space(&self, id: CacheId, model: Option<Arc<Model>>, record: &Record) -> Arc<Space> {
+        let has_sets = record.has_sets || model.as_ref().is_some_and(|model| model.has_sets());
+        self.build_space(id, model.as_ref().is_some_and(|model| model.needs_copy()), has_sets, model)
     }
 
-    /// For reading the rows' JSON without a plan.
+    /// For reading the rows' JSON, or removing the cache, without a plan.
     pub fn stored_space(&self, id: CacheId, record: &Record) -> Arc<Space> {
-        self.build_space(id, record.has_copies, None)
+        self.build_space(id, record.has_copies, record.has_sets, None)
     }
 
-    fn build_space(&self, id: CacheId, has_copies: bool, model: Option<Arc<Model>>) -> Arc<Space> {
+    fn build_space(&self, id: CacheId, has_copies: bool, has_sets: bool, model: Option<Arc<Model>>) -> Arc<Space> {
         let stem = id.name().map(|name| format!("{}{name}.", self.rows()));
         let index = stem.as_ref().map_or_else(|| self.own(&id.field()), |stem| format!("{stem}index"));
         let (dead_letters, copies) =
             (self.own(&format!("dead:{}", id.field())), self.own(&format!("rows:{}", id.field())));
         Arc::new(Space {
             copies: (copies, has_copies),
+            has_sets,
             prefix: self.prefix.clone(),
             id,
             stem,

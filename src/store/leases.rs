@@ -42,13 +42,13 @@ impl Leases {
     }
 
     /// The expiry is a time on Redis's clock, so a write that is held up on its way does not prolong it.
-    pub fn commands(&self, batch: &Batch, keys: &Keys) -> Vec<Cmd> {
+    pub fn commands(&self, batch: &Batch, keys: &Keys, damage: &Damage) -> Vec<Cmd> {
         // Most caches are at the same point.
         let (now, mut last) = (now_micros(), (Point::default(), String::new()));
         let command = |Lease { space, fresh, .. }: &Lease| {
             let key = keys.fresh(space.id.name()?);
             let until = fresh.map(|(point, staleness)| (point, point.as_of + staleness.as_micros() as i64));
-            Some(match until.filter(|&(_, until)| until > now) {
+            Some(match until.filter(|&(_, until)| until > now && !damage.is_reported(&space.id)) {
                 Some((point, until)) => {
                     if last.0 != point {
                         let as_of = jiff::Timestamp::from_microsecond(point.as_of).unwrap_or_default();

@@ -10,7 +10,7 @@ use super::batch::Change;
 use super::keys::Space;
 use super::link::{or_empty, parse};
 use super::reader::{PAGE, Reader};
-use super::rows::Row;
+use super::rows::{Op, Row};
 use super::transaction::Transaction;
 use crate::error::Result;
 use crate::plan::{Effect, Entry, Fields, Format};
@@ -37,6 +37,11 @@ impl Space {
         let mut entries = model.entries(id, &Fields::of(json));
         entries.iter_mut().for_each(|entry| _ = entry.key.splice(..0, self.prefix.bytes()));
         entries
+    }
+
+    pub fn invalidated_by(&self, row: Row<'_>) -> Vec<Vec<u8>> {
+        let entries = self.entries(row.id, Some(row.json)).into_iter();
+        entries.filter(|entry| entry.effect == Effect::Invalidate).map(|entry| entry.key).collect()
     }
 
     fn is_sorted_set(&self, key: &[u8]) -> bool {
@@ -78,7 +83,8 @@ impl<'a> EntryWrites<'a> {
     /// `old` is the row's JSON in Redis. If `thorough`, the entries that it implies are not taken to be there.
     pub fn add(&mut self, space: &Space, row: Row<'a>, old: Option<&[u8]>, thorough: bool) {
         let new = row.exists().then_some(row.json);
-        let changed = old != new;
+        // A write that restores what Redis has may follow others in the same batch.
+        let changed = old != new || row.op == Op::Write;
         let (old, new) = (space.entries(row.id, old), space.entries(row.id, new));
         for entry in old.iter().filter(|old| new.iter().all(|new| new.key != old.key)) {
             match entry.effect {
@@ -101,9 +107,10 @@ impl<'a> EntryWrites<'a> {
         self.members.entry((verb, key.to_vec())).or_default().push((id, score));
     }
 
-    /// Removes the change's misfits, if they still are that now that nothing else can write.
-    pub async fn remove_misfits(&mut self, change: &'a Change, reader: &Reader) -> Result<()> {
+    /// Removes what the change lists: keys to invalidate, and misfits that still are that now that nothing else can write.
+    pub async fn remove_listed(&mut self, change: &'a Change, reader: &Reader) -> Result<()> {
         let space = &*change.space;
+        self.deleted.extend(change.invalidated.iter().cloned());
         self.deleted
             .extend(change.misfits.iter().filter(|misfit| misfit.id.is_none()).map(|misfit| misfit.key.clone()));
         let members: Vec<_> =
@@ -116,6 +123,11 @@ impl<'a> EntryWrites<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The sets that it adds to or takes from.
+    pub fn sets(&self) -> impl Iterator<Item = &[u8]> {
+        self.members.keys().map(|(_, key)| key.as_slice())
     }
 
     pub async fn write(&self, transaction: &mut Transaction<'_>) -> Result<()> {

@@ -274,7 +274,7 @@ impl CacheKeys {
                 sets: Vec::new(),
             });
             if !key.starts_with(rows.as_bytes()) {
-                found.sets.push(key.clone());
+                found.sets.extend(space.has_sets.then(|| key.clone()));
             } else if rest != b"index" {
                 found.ids.push(rest.to_vec());
             }

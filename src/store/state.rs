@@ -59,6 +59,8 @@ pub(crate) struct Record {
     pub alias: Option<String>,
     /// Its rows are hashes or expire, or were so until a sync that has not ended.
     pub has_copies: bool,
+    /// The same for lookups and sorted sets.
+    pub has_sets: bool,
     /// Its first fill is complete.
     pub filled: bool,
     pub needs_sync: bool,

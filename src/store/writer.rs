@@ -30,6 +30,9 @@ use crate::settings::Config;
 /// After this many aborts in a row, `global:config` is set whole and unwatched.
 const MAX_ABORTS: usize = 3;
 
+/// `WATCH` takes time by the square of its keys.
+const MAX_WATCHED_SETS: usize = 128;
+
 pub(crate) struct Writer {
     /// Shared with nobody: another user's `EXEC` would consume the `WATCH`.
     link: Link,
@@ -178,7 +181,13 @@ impl Writer {
         self.fields.extend(self.counts.fields_for(batch));
 
         self.commands = self.aliases.commands(&self.reader.keys, batch.housekeeping);
-        self.commands.extend(self.leases.commands(batch, &self.reader.keys));
+        self.commands.extend(self.leases.commands(batch, &self.reader.keys, &self.damage));
+        let sets = differences.iter().flat_map(|difference| difference.entries.sets());
+        let copies = differences.iter().map(|difference| &difference.change.space.copies).filter(|(_, used)| *used);
+        let watched: Vec<_> = copies.map(|(key, _)| key.as_bytes()).chain(sets).take(MAX_WATCHED_SETS).collect();
+        if !watched.is_empty() {
+            self.link.ask::<()>(cmd("WATCH").arg(watched)).await?;
+        }
         let mut aborts = 0;
         while !self.attempt(batch, &differences, &mut outcome).await? {
             aborts += 1;
@@ -234,8 +243,9 @@ impl Writer {
         let mut ends = Vec::with_capacity(differences.len());
         outcome.written.clear();
         for difference in differences {
-            outcome.written.push(difference.write(&mut transaction).await?);
             let space = &difference.change.space;
+            transaction.push_typed(space.index.as_bytes(), space.count_command()).await?;
+            outcome.written.push(difference.write(&mut transaction).await?);
             transaction.push_typed(space.index.as_bytes(), space.count_command()).await?;
             ends.push(transaction.len);
         }
@@ -281,6 +291,13 @@ impl Writer {
             .iter()
             .map(|end| if let Some(&Value::Int(count)) = replies.get(end - 1) { count as u64 } else { 0 })
             .collect();
+
+        for (difference, start) in differences.iter().zip([0].iter().chain(&ends)) {
+            let id = &difference.change.space.id;
+            if matches!(replies.get(*start), Some(&Value::Int(before)) if !self.counts.is_expected(id, before as u64)) {
+                self.damage.report(id);
+            }
+        }
 
         // EXEC has no rollback. A command fails only on a key that someone gave another type.
         let mut wrong = BTreeSet::new();

@@ -45,6 +45,21 @@ fn an_alias_switches_when_the_next_version_is_filled_and_back_when_it_goes() {
 }
 
 #[test]
+fn an_alias_goes_to_no_stale_cache_and_a_newcomer_of_its_name_gives_way() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[]);
+    world.register_with("line", &[("cache_name", "hall_v1"), ("alias", "hall")]);
+    world.register_with("line", &[("cache_name", "hall_v2")]);
+    assert_eq!(named(&world, "hall").unwrap(), "hall_v1");
+    world.sql("UPDATE kv_cache_table SET alias = 'hall', query_source = 'SELECT id, 1 / (id - id) FROM line' WHERE cache_name = 'hall_v2'");
+    world.register_with("line", &[("cache_name", "hall")]);
+    world.reaches("hall_v2", "error");
+    world.reaches("hall", "error");
+    world.reaches("hall_v1", "live");
+    assert_eq!(world.redis.get("alias.hall").unwrap(), "hall_v1");
+}
+
+#[test]
 fn diff_compares_counts_ids_and_values() {
     let world = World::new();
     let _daemon = world.mirror(LINE, &[Oracle::table("line")]);

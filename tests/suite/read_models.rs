@@ -142,8 +142,10 @@ fn the_applications_keys_go_for_old_and_new_values_and_no_others() {
     };
     assert_eq!(survivors(&|| world.sql("UPDATE item SET tenant = 'z' WHERE id = 1")), "app:a.b:2 list:a.b");
     assert_eq!(survivors(&|| drop(world.cli(&["resync"]).succeeds(""))).len(), keys.join(" ").len() - 4 * keys.len());
+    let there_and_back = "UPDATE item SET tenant = 'a' WHERE id = 1; UPDATE item SET tenant = 'z' WHERE id = 1";
+    assert_eq!(survivors(&|| world.sql(there_and_back)), "app:a.b:2 list:a.b");
     daemon.terminate();
-    world.sql("UPDATE item SET tenant = 'a' WHERE id = 1");
+    world.sql("UPDATE item SET tenant = 'a' WHERE id = 1; UPDATE kv_cache_table SET ttl_seconds = 600");
     world.cli(&["slot", "drop"]).succeeds("");
     let restarted = std::cell::OnceCell::new();
     assert_eq!(survivors(&|| drop(restarted.set(world.run()))), "app:a.b:2 list:a.b");
@@ -165,4 +167,14 @@ fn rows_with_a_ttl_last_while_walcache_is_healthy_and_come_back_with_it() {
     world.sql("UPDATE item SET tenant = 'new' WHERE id = 1");
     let _daemon = world.run();
     world.settles(&oracles[0]);
+}
+
+#[test]
+fn a_cache_without_sets_leaves_keys_of_such_names_alone() {
+    let world = World::new();
+    world.redis.run(&["ZADD", "sorted.item.leaderboard", "1", "someone"]);
+    let _daemon = world.mirror(ITEM, &[Oracle::table("item")]);
+    world.sql("DELETE FROM kv_cache_table");
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!(world.redis.keys("sorted."), ["sorted.item.leaderboard"]);
 }

@@ -194,14 +194,14 @@ fn an_eviction_is_not_forgotten_when_the_session_ends_before_its_repair() {
     world.redis.run(&["ACL", "SETUSER", "default", "-client"]);
     let _daemon = world.mirror(MACHINE, &[machine()]);
     proxy.lose_reply_to(&["evictions", "EXEC\r\n"]);
-    // Only this row can be evicted, and Redis is full for too short a time to refuse a write.
+    // Of the rows only this one can be evicted, and Redis is full for too short a time to refuse a write.
     let mut eviction = redis::pipe();
     eviction.expire("config.machine.1", 3600);
     for setting in [["maxmemory-policy", "volatile-random"], ["maxmemory", "1"], ["maxmemory", "0"]] {
         eviction.cmd("CONFIG").arg("SET").arg(&setting);
     }
     world.redis.with(|connection| eviction.exec(connection)).unwrap();
-    assert_eq!(world.redis.command::<redis::InfoDict>(&["INFO"]).get("evicted_keys"), Some(1));
+    assert!(world.redis.command::<redis::InfoDict>(&["INFO"]).get("evicted_keys") > Some(0));
     eventually("the lost reply", || equal(proxy.has_reply_to_lose(), false));
     world.settles(&machine());
 }

@@ -22,6 +22,7 @@ const PUBLISHED: &str = "status = 'published'";
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// A table or view, such as machine or sales.orders
+    #[arg(value_parser = super::name)]
     table: String,
     /// Cache only the rows that meet this condition, which replaces the rule status = 'published'
     #[arg(long = "where", value_name = "SQL", conflicts_with = "query", allow_hyphen_values = true)]

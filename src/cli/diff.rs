@@ -16,8 +16,10 @@ const MAX_LISTED: usize = 100_000;
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// A cache's name
+    #[arg(value_parser = super::name)]
     a: String,
     /// Another cache's name
+    #[arg(value_parser = super::name)]
     b: String,
 }
 

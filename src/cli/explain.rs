@@ -12,6 +12,7 @@ use crate::settings::Config;
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The cache's name [default: a map of all, from tables to caches to keys]
+    #[arg(value_parser = super::name)]
     cache: Option<String>,
 }
 

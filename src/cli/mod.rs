@@ -144,11 +144,8 @@ pub fn main() -> ExitCode {
 
 /// clap quotes the argument that it cannot place, which may be a URL whose flag was forgotten.
 fn without_passwords(mut error: clap::Error) -> clap::Error {
-    let may_hold_one = |value: &ContextValue| {
-        let text = value.to_string();
-        text.contains("://") || text.contains("password=")
-    };
-    let quoting: Vec<_> = error.context().filter(|(_, value)| may_hold_one(value)).map(|(kind, _)| kind).collect();
+    let quoting: Vec<_> =
+        error.context().filter(|(_, value)| may_hold_password(&value.to_string())).map(|(kind, _)| kind).collect();
     for kind in quoting {
         error.insert(kind, ContextValue::String("<a URL>".into()));
     }
@@ -198,4 +195,13 @@ fn say_json(value: &impl serde::Serialize) {
 fn listing(kind: &str, ids: &[String]) -> String {
     let shown: Vec<_> = ids.iter().take(20).map(|id| id.escape_debug().to_string()).collect();
     format!("{} {kind}: {}{}", ids.len(), shown.join(", "), if ids.len() > shown.len() { ", ..." } else { "" })
+}
+
+fn may_hold_password(text: &str) -> bool {
+    text.contains("://") || text.contains("password=")
+}
+
+/// A table's or a cache's name, which errors will quote.
+fn name(typed: &str) -> Result<String, &'static str> {
+    if may_hold_password(typed) { Err("a URL goes after --database-url or --redis-url") } else { Ok(typed.to_owned()) }
 }

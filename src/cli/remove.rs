@@ -12,6 +12,7 @@ use crate::settings::Config;
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The cache's name
+    #[arg(value_parser = super::name)]
     cache: String,
 }
 

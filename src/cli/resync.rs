@@ -12,6 +12,7 @@ use crate::store::Reader;
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The cache's name [default: all]
+    #[arg(value_parser = super::name)]
     cache: Option<String>,
 }
 

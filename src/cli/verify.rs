@@ -17,6 +17,7 @@ use crate::store::{CacheId, Reader};
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The cache's name [default: all]
+    #[arg(value_parser = super::name)]
     cache: Option<String>,
     /// Print JSON, with every id
     #[arg(long)]

@@ -12,6 +12,7 @@ use super::meters::{Activity, Meters};
 use super::metrics::{self, RedisFigures};
 use super::status::{CacheState, CacheStatus, Ignored, SlotStatus, Status, Totals};
 use super::{Point, now_micros};
+use crate::error::without_values;
 use crate::plan::{Plan, REGISTRY_CACHE};
 use crate::postgres::control::Pulse;
 use crate::postgres::registry::Note;
@@ -246,11 +247,12 @@ impl Board {
         metrics::render(&status, &self.0.lock().meters, redis)
     }
 
-    /// What should stand in `sync_state` and `sync_error`, by registry row.
+    /// What should stand in `sync_state` and `sync_error`, by registry row. The registry is itself cached, so no
+    /// error may quote a row.
     pub fn notes(&self) -> HashMap<String, Note> {
         let sheet = self.0.lock();
         let lagging = sheet.is_lagging(now_micros());
-        let note = |state: CacheState, error: Option<&str>| (Some(state.name().to_owned()), error.map(str::to_owned));
+        let note = |state: CacheState, error: Option<&str>| (Some(state.name().to_owned()), error.map(without_values));
         let records = sheet.caches.values().map(|entry| &entry.record);
         let running =
             records.map(|record| (record.row.clone(), note(CacheState::of(record, lagging), record.error.as_deref())));

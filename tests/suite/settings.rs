@@ -76,3 +76,13 @@ fn wrong_usage_exits_2_and_help_hides_passwords() {
     let help = walcache.cli(&["run", "--help"]);
     assert!(help.code == Some(0) && help.stdout.contains("DATABASE_URL") && !help.stdout.contains(SECRET), "{help:?}");
 }
+
+#[test]
+fn a_url_in_place_of_a_name_is_not_printed() {
+    let walcache = crate::support::Walcache::new("postgres://nobody@127.0.0.1:1/none", "redis://127.0.0.1:1");
+    for command in ["add", "remove", "explain", "verify", "resync"] {
+        let said =
+            walcache.cli(&[command, "postgres://user:hunter2@127.0.0.1/app"]).refuses(2, "--database-url").stderr;
+        assert!(!said.contains("hunter2"), "{said}");
+    }
+}

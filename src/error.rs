@@ -149,7 +149,9 @@ impl From<redis::RedisError> for Error {
     fn from(error: redis::RedisError) -> Self {
         let code = error.code().map(str::to_owned);
         let scope = match code.as_deref() {
-            Some("LOADING" | "OOM" | "BUSY") => Scope::Busy,
+            Some("LOADING" | "OOM" | "BUSY" | "MOVED" | "ASK" | "TRYAGAIN" | "CLUSTERDOWN" | "MASTERDOWN") => {
+                Scope::Busy
+            }
             Some("WRONGTYPE") => Scope::Cache,
             _ => Scope::Session,
         };

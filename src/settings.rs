@@ -24,7 +24,7 @@ pub struct Settings {
     /// Postgres, as a libpq URL; the PG* variables fill what it omits
     #[arg(long, global = true, env = "DATABASE_URL", hide_env_values = true, value_name = "URL")]
     pub database_url: Option<String>,
-    /// Redis, as redis://, rediss:// or redis+unix://
+    /// Redis, as redis://, rediss://, redis+unix:// or redis+sentinel://; or any node of a cluster
     #[arg(long, global = true, env = "REDIS_URL", hide_env_values = true, value_name = "URL")]
     #[arg(default_value = LOCAL_REDIS)]
     pub redis_url: String,
@@ -166,7 +166,7 @@ impl Config {
                 .fix("set DATABASE_URL or --database-url, such as postgres://user@host/database"));
         }
         let postgres = Target::parse(url.unwrap_or_default())?;
-        let redis = Address::parse(unless_blank(Some(&settings.redis_url)).unwrap_or(LOCAL_REDIS))?;
+        let mut redis = Address::parse(unless_blank(Some(&settings.redis_url)).unwrap_or(LOCAL_REDIS))?;
         let prefix = unless_blank(settings.prefix.as_deref()).unwrap_or_default();
         let slot = match unless_blank(settings.slot.as_deref()).map(str::to_lowercase) {
             Some(name) if name != slot_name(&name) => {
@@ -178,8 +178,10 @@ impl Config {
             None => slot_name(&format!("walcache_{}_{prefix}", postgres.database())),
         };
         let global_key = unless_off(unless_blank(Some(&settings.global_key)).unwrap_or("global:config"));
+        let keys = Keys::new(prefix, global_key, redis.database())?;
+        redis.state_key = keys.state();
         Ok(Self {
-            keys: Keys::new(prefix, global_key, redis.database())?,
+            keys,
             publication: unless_blank(settings.publication.as_deref()).unwrap_or(&slot).to_owned(),
             registry: unless_blank(Some(&settings.registry)).unwrap_or("public.kv_cache_table").to_owned(),
             events: settings.events,

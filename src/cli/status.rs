@@ -37,7 +37,7 @@ pub(super) async fn fetch(config: &Config, reader: &Reader) -> Result<Status> {
         return Ok(status);
     }
     let (board, state) = (Board::new(config), reader.state().await?);
-    board.load(&state);
+    board.load(&state, reader.is_atomic());
     board.set_phase(Phase::Stopped);
     let spaces: Vec<_> = state.records.keys().map(|id| config.keys.space(id.clone())).collect();
     spaces.iter().zip(reader.counts(&spaces).await?).for_each(|(space, rows)| board.set_rows(&space.id, rows));
@@ -60,6 +60,9 @@ fn print(status: &Status) {
     });
     if let Some(bytes) = status.slot.retained_bytes {
         say(format_args!("The slot {} retains {} of WAL.", status.slot.name, ByteSize(bytes)));
+    }
+    if !status.atomic {
+        say("The keys are spread over the cluster, so a transaction is not atomic across them.");
     }
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header([

@@ -131,7 +131,7 @@ async fn connect(
     };
     let found = reader.state().await?;
     reader.check_neighbours(&found, &origin, &daemon.process).await?;
-    board.load(&found);
+    board.load(&found, reader.is_atomic());
     let worker = context.catalog.lease().await?;
     let prepared = prepare_registry(daemon, context, &worker, &found, after).await;
     worker.finish(prepared).await?;

@@ -40,6 +40,7 @@ pub(crate) struct Board(Mutex<Sheet>);
 struct Sheet {
     phase: Phase,
     has_connected: bool,
+    atomic: bool,
     slot: SlotStatus,
     /// What Redis holds.
     stored: Point,
@@ -69,6 +70,7 @@ impl Board {
         Self(Mutex::new(Sheet {
             phase: Phase::Starting,
             has_connected: false,
+            atomic: true,
             slot,
             stored,
             flushed,
@@ -113,8 +115,9 @@ impl Board {
     }
 
     /// Starts from what Redis holds.
-    pub fn load(&self, state: &State) {
+    pub fn load(&self, state: &State, atomic: bool) {
         let mut sheet = self.0.lock();
+        sheet.atomic = atomic;
         let rows = |id: &CacheId| sheet.caches.get(id).map_or(0, |entry| entry.rows);
         let entry =
             |(id, record): (&CacheId, &Record)| Entry { record: record.clone(), rows: rows(id), ..Entry::default() };
@@ -230,6 +233,7 @@ impl Board {
             } else {
                 sheet.flushed.lsn.0.saturating_sub(sheet.stored.lsn.0)
             },
+            atomic: sheet.atomic,
             slot: sheet.slot.clone(),
             totals: Totals {
                 written_rows: sheet.meters.rows_written,

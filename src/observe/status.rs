@@ -23,6 +23,8 @@ pub struct Status {
     pub lag_ms: u64,
     /// The WAL between the checkpoint and what Postgres had flushed at most a second ago.
     pub lag_bytes: u64,
+    /// A transaction's keys change together. False where they are spread over a cluster.
+    pub atomic: bool,
     pub slot: SlotStatus,
     pub totals: Totals,
     pub caches: Vec<CacheStatus>,

@@ -2,9 +2,10 @@
 
 use redis::cmd;
 
+use super::address::Address;
 use super::damage::Damage;
 use super::keys::{Keys, starting_with};
-use super::link::{Address, Link};
+use super::link::Link;
 use super::reader::Reader;
 use crate::error::{Error, Result};
 use crate::finding::Finding;
@@ -38,6 +39,12 @@ pub(crate) async fn check(address: &Address, keys: &Keys, found: &mut Vec<Findin
     if text("role") == "slave" {
         found.push(Finding::problem("this Redis is a replica", "point REDIS_URL at its primary"));
     }
+    if !reader.is_atomic() {
+        found.push(Finding::advice(
+            "the keys are spread over the cluster, so a transaction is not atomic across them",
+            "if readers need that, put a hash tag in the prefix, as in CACHE_PREFIX={dev}",
+        ));
+    }
     let (limit, policy) = (info.get::<u64>("maxmemory").unwrap_or(0), text("maxmemory_policy"));
     if limit > 0 && policy.starts_with("allkeys") {
         found.push(Finding::advice(
@@ -48,7 +55,7 @@ pub(crate) async fn check(address: &Address, keys: &Keys, found: &mut Vec<Findin
     if limit > 0 && info.get("used_memory").is_some_and(|used: u64| used > limit / 10 * 9) {
         found.push(Finding::advice("Redis uses over 90% of maxmemory", "raise maxmemory, or cache less"));
     }
-    found.push(match denied(&reader.link, keys).await? {
+    found.push(match denied(&Link::single(reader.link.home.clone(), None), keys).await? {
         rules if rules.is_empty() => {
             Finding::fine("the user may use every command, key and channel that walcache needs")
         }

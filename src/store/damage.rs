@@ -30,6 +30,14 @@ struct Watched {
     caches: HashMap<CacheId, bool>,
     damaged: Vec<CacheId>,
     muted_until: Option<Instant>,
+    beyond_watch: Option<Unwatched>,
+}
+
+/// What `WATCH` notices on a single server, and only tracking on a cluster.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unwatched {
+    Global,
+    Flush,
 }
 
 impl Damage {
@@ -44,22 +52,37 @@ impl Damage {
         {
             command.arg("PREFIX").arg(start);
         }
-        match link.ask::<()>(&command).await {
+        // On a cluster `WATCH` cannot cover this key.
+        command.arg(keys.global.as_ref().filter(|_| link.cluster.is_some()).map(|key| ("PREFIX", key)));
+        let nodes = link.nodes();
+        let asking: Vec<_> = nodes.iter().map(|node| node.ask::<()>(&command)).collect();
+        match futures_util::future::try_join_all(asking).await {
             Err(error) if error.is("NOPERM") || error.is("ERR") => {
                 tracing::warn!(%error, "no client tracking: only the audit will find writes by others to our keys");
                 Ok(false)
             }
-            outcome => outcome.map(|()| true),
+            outcome => outcome.map(|_| true),
         }
     }
 
     pub fn on_push(&self, keys: &Keys, push: &PushInfo) {
-        let (PushKind::Invalidate, Some(Value::Array(changed))) = (&push.kind, push.data.first()) else { return };
+        let changed = match (&push.kind, push.data.first()) {
+            (PushKind::Invalidate, Some(Value::Array(changed))) => changed,
+            (PushKind::Invalidate, _) => return self.0.lock().beyond_watch = Some(Unwatched::Flush),
+            _ => return,
+        };
         for key in changed.iter().filter_map(|key| if let Value::BulkString(key) = key { Some(key) } else { None }) {
+            if keys.global.as_ref().is_some_and(|global| global.as_bytes() == key) {
+                self.0.lock().beyond_watch.get_or_insert(Unwatched::Global);
+            }
             let field = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(&keys.own("")));
             let hash = field.and_then(|field| CacheId::from_field(field.strip_prefix("rows:").unwrap_or(field)));
             keys.owners(key).map(|(name, _)| CacheId::Named(name.into())).chain(hash).for_each(|id| self.report(&id));
         }
+    }
+
+    pub fn take_unwatched(&self) -> Option<Unwatched> {
+        self.0.lock().beyond_watch.take()
     }
 
     pub fn watch(&self, id: &CacheId) {
@@ -95,7 +118,7 @@ impl Damage {
         }
         // Redis reports a key's name whatever database it is in, and each report costs Postgres a full sync.
         let has_twin = reader.has_twin().await;
-        let Watched { caches, damaged, muted_until } = &mut *self.0.lock();
+        let Watched { caches, damaged, muted_until, .. } = &mut *self.0.lock();
         if has_twin && muted_until.replace(Instant::now() + TWIN_PAUSE).is_none() {
             tracing::warn!(
                 "another database of this Redis has the same prefix, so damage is repaired only every 5 minutes; choose another --prefix"

@@ -5,8 +5,9 @@ use std::time::Duration;
 use redis::{PushKind, Value, cmd};
 use tokio::sync::mpsc;
 
+use super::address::Address;
 use super::keys::Keys;
-use super::link::{Address, Link};
+use super::link::Link;
 use crate::error::{Error, Result};
 
 pub(crate) enum Letter {
@@ -51,7 +52,10 @@ impl Mailbox {
                 }
                 Ok(Some(Some((_, message)))) => return Ok(Letter::Mail(message)),
                 Ok(_) => return Err(Error::session("Redis closed the connection")),
-                Err(_) => self.link.ask::<()>(&cmd("PING")).await?,
+                Err(_) => {
+                    self.link.ask::<()>(&cmd("PING")).await?;
+                    self.link.check_primary(&self.keys.state()).await?;
+                }
             }
         }
     }

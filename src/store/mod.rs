@@ -1,5 +1,6 @@
 //! Everything that talks to Redis: key names, the commit, the checkpoint and `global:config`.
 
+mod address;
 mod aliases;
 mod batch;
 mod checkup;
@@ -16,17 +17,19 @@ mod mailbox;
 mod modelled;
 mod neighbours;
 mod reader;
+mod routing;
 mod rows;
 mod scratch;
 mod state;
+mod topology;
 mod transaction;
 mod writer;
 
+pub(crate) use self::address::Address;
 pub(crate) use self::batch::{Batch, Change, Lease, Milestone, Outcome, Written};
 pub(crate) use self::checkup::check;
 pub use self::events::Events;
 pub(crate) use self::keys::{CacheId, Keys, Space};
-pub(crate) use self::link::Address;
 pub(crate) use self::mailbox::{Letter, Mailbox};
 pub(crate) use self::modelled::Misfit;
 pub(crate) use self::reader::{Found, Reader};

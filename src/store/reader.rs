@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use redis::{Cmd, InfoDict, Pipeline, Value, cmd};
 
+use super::address::Address;
 use super::keys::{CacheId, Keys, Space, starting_with};
-use super::link::{Address, Link, or_empty, parse};
+use super::link::{Link, or_empty, parse};
 use super::state::State;
 use crate::error::Result;
 
@@ -21,23 +22,26 @@ pub(crate) struct Reader {
 
 /// A walk through a set, a hash or the key space. It may give an item twice.
 pub(crate) struct Scan {
-    link: Link,
+    /// The servers that have yet to be walked. The last is the current one.
+    links: Vec<Link>,
     /// The command up to its cursor.
     head: Cmd,
     pattern: Option<String>,
-    /// `None` when it is over.
-    cursor: Option<u64>,
+    cursor: u64,
     /// 2 where values alternate with the names.
     stride: usize,
 }
 
 impl Scan {
     pub async fn next(&mut self) -> Result<Option<Vec<Vec<u8>>>> {
-        let Some(cursor) = self.cursor else { return Ok(None) };
+        let Some(link) = self.links.last() else { return Ok(None) };
         let mut command = self.head.clone();
-        command.arg(cursor).arg(self.pattern.as_ref().map(|pattern| ("MATCH", pattern))).arg("COUNT").arg(PAGE);
-        let (cursor, items): (u64, Vec<Vec<u8>>) = or_empty(self.link.ask(&command).await)?;
-        self.cursor = Some(cursor).filter(|&cursor| cursor != 0);
+        command.arg(self.cursor).arg(self.pattern.as_ref().map(|pattern| ("MATCH", pattern))).arg("COUNT").arg(PAGE);
+        let (cursor, items): (u64, Vec<Vec<u8>>) = or_empty(link.ask(&command).await)?;
+        self.cursor = cursor;
+        if cursor == 0 {
+            self.links.pop();
+        }
         Ok(Some(items.into_iter().step_by(self.stride).collect()))
     }
 }
@@ -58,6 +62,14 @@ impl Space {
     /// Starts a command on rows: `on_keys` if each has its own key, else `on_fields` with the hash.
     pub(super) fn row_command(&self, on_keys: &str, on_fields: &str) -> Cmd {
         self.json_hash().map_or_else(|| cmd(on_keys), |hash| cmd(on_fields).arg(hash).take())
+    }
+}
+
+/// It is empty if the server does not tell.
+async fn info(link: &Link, section: &str) -> Result<InfoDict> {
+    match link.ask(cmd("INFO").arg(section)).await {
+        Err(error) if error.is("NOPERM") || error.is("ERR") => Ok(InfoDict::new("")),
+        info => info,
     }
 }
 
@@ -163,7 +175,13 @@ impl Reader {
     }
 
     fn scan(&self, head: Cmd, pattern: Option<String>, stride: usize) -> Scan {
-        Scan { link: self.link.clone(), head, pattern, cursor: Some(0), stride }
+        Scan {
+            links: if pattern.is_some() { self.link.nodes() } else { vec![self.link.clone()] },
+            head,
+            pattern,
+            cursor: 0,
+            stride,
+        }
     }
 
     pub fn ids(&self, space: &Space) -> Scan {
@@ -183,7 +201,7 @@ impl Reader {
             spaces.iter().filter_map(|space| Some((space.id.name()?.to_owned(), space.clone()))).collect();
         let only = by_name.keys().next().filter(|_| by_name.len() == 1);
         let mut scan = self.keys_like(self.keys.pattern(only.map(String::as_str)));
-        scan.cursor = scan.cursor.filter(|_| !by_name.is_empty());
+        scan.links.retain(|_| !by_name.is_empty());
         CacheKeys { scan, by_name, keys: self.keys.clone() }
     }
 
@@ -205,12 +223,30 @@ impl Reader {
         replies.into_iter().map(|reply| or_empty(parse(reply))).collect()
     }
 
-    /// A section of `INFO`, which is empty if the server does not tell.
+    /// A section of `INFO` from the server of the state hash.
     pub async fn info(&self, section: &str) -> Result<InfoDict> {
-        match self.link.ask(cmd("INFO").arg(section)).await {
-            Err(error) if error.is("NOPERM") || error.is("ERR") => Ok(InfoDict::new("")),
-            info => info,
+        info(&self.link, section).await
+    }
+
+    /// One field of `INFO` from each server that tells it.
+    pub(super) async fn info_of_each<T: redis::FromRedisValue>(&self, section: &str, field: &str) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        for node in self.link.nodes() {
+            values.extend(info(&node, section).await?.get(field));
         }
+        Ok(values)
+    }
+
+    /// Whether a transaction's keys change together, which they do not when they are spread over a cluster.
+    pub fn is_atomic(&self) -> bool {
+        !self.link.is_spread()
+    }
+
+    /// Whether some rows of a sample are gone, as after the loss of one node.
+    pub(super) async fn lacks_rows(&self, space: &Space) -> Result<bool> {
+        let ids: Vec<Vec<u8>> = or_empty(self.link.ask(cmd("SRANDMEMBER").arg(&space.index).arg(100)).await)?;
+        let exists: Vec<_> = ids.iter().map(|id| cmd("EXISTS").arg(space.row_key(id)).take()).collect();
+        Ok(self.each(exists.into_iter(), 0).await?.contains(&Value::Int(0)))
     }
 
     /// Whether a running walcache uses the same prefix in another database of this server.

@@ -2,8 +2,9 @@
 
 use redis::{Pipeline, PushKind, Value};
 
+use super::address::Address;
 use super::keys::{CacheId, Keys, starting_with};
-use super::link::{Address, Link, parse};
+use super::link::{Link, parse};
 use super::reader::Reader;
 use crate::error::Result;
 

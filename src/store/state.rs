@@ -104,6 +104,8 @@ pub(crate) struct State {
     pub refusals: Refusals,
     /// The caches that do not fit in `global:config`.
     pub left_out: Vec<String>,
+    /// If the keys are spread over a cluster, the servers that hold all of the checkpoint, or `writing` if none may.
+    pub(super) nodes: String,
     pub(super) global_key: Option<String>,
     pub(super) sequences: HashMap<CacheId, u64>,
     pub(super) counts: HashMap<CacheId, u64>,
@@ -156,6 +158,7 @@ impl State {
             refusals: json(fields.get("refusals")).unwrap_or_default(),
             left_out: json(fields.get("left_out")).unwrap_or_default(),
             global_key: fields.get("global_key").filter(|key| !key.is_empty()).cloned(),
+            nodes: fields.get("nodes").cloned().unwrap_or_default(),
             evictions: json(fields.get("evictions")),
             ..Self::default()
         };

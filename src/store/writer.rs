@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::aliases::Aliases;
 use super::batch::{Batch, Milestone, Outcome};
 use super::counts::{Counts, count_field};
-use super::damage::Damage;
+use super::damage::{Damage, Unwatched};
 use super::difference::Difference;
 use super::events::Events;
 use super::global::Global;
@@ -41,6 +41,8 @@ pub(crate) struct Writer {
     pub sent: Arc<Notify>,
     state_key: String,
     owner: String,
+    /// What [`State::nodes`] is between batches.
+    nodes: String,
     events: Events,
     global: Option<Global>,
     damage: Damage,
@@ -78,10 +80,18 @@ impl Writer {
         claim.push(cmd("HGETALL").arg(&state_key).take()).await?;
         claim.push(cmd("HSET").arg(&state_key).arg(&[("owner", owner), ("global_key", global_key)]).take()).await?;
         let (replies, _) = claim.execute(&[], || ()).await?;
-        let state = reader.state_from(parse(replies.into_iter().flatten().next().unwrap_or_default()))?;
+        let mut state = reader.state_from(parse(replies.into_iter().flatten().next().unwrap_or_default()))?;
+        // Spread keys cannot be replayed onto: some may be newer than the checkpoint, after a batch that was cut short,
+        // or older, on a replica that has taken over. Skipping to the present and syncing takes no row backwards.
+        let mut nodes =
+            if link.is_spread() { reader.info_of_each::<String>("server", "run_id").await? } else { Vec::new() };
+        nodes.sort();
+        let nodes = nodes.join(" ");
+        state.checkpoint.take_if(|_| state.nodes != nodes);
         state.records.keys().for_each(|id| damage.watch(id));
         let mut writer = Self {
             sent: Arc::default(),
+            nodes: nodes.clone(),
             owner: owner.to_owned(),
             events: config.events,
             global: None,
@@ -93,7 +103,11 @@ impl Writer {
             leases: Leases::default(),
             commands: Vec::new(),
             checkpoint: state.checkpoint,
-            fields: vec![("format".into(), FORMAT.to_string()), ("left_out".into(), "[]".into())],
+            fields: vec![
+                ("format".into(), FORMAT.to_string()),
+                ("left_out".into(), "[]".into()),
+                ("nodes".into(), nodes),
+            ],
             link,
             reader,
             state_key,
@@ -116,7 +130,7 @@ impl Writer {
     }
 
     fn arming(&self, watch_global: bool) -> Vec<Cmd> {
-        let global = self.reader.keys.global.as_ref();
+        let global = self.reader.keys.global.as_ref().filter(|_| self.link.cluster.is_none());
         let watch = cmd("WATCH").arg(&self.state_key).arg(global.filter(|_| watch_global)).take();
         let check = cmd("HMGET").arg(&self.state_key).arg(&["owner", "lsn"]).take();
         [watch, check].into_iter().chain(global.map(|key| cmd("STRLEN").arg(key).take())).collect()
@@ -135,7 +149,8 @@ impl Writer {
             Some(_) if !moved => {}
             _ => return Err(Error::busy("Redis has lost the checkpoint; was it flushed?")),
         }
-        let length: usize = replies.next().map_or(Ok(0), |reply| or_empty(parse(reply)))?;
+        let Some(length) = replies.next() else { return Ok(true) };
+        let length: usize = or_empty(parse(length))?;
         Ok(self.global.as_ref().is_none_or(|global| global.stored_len() == length))
     }
 
@@ -143,12 +158,16 @@ impl Writer {
         let mut pipeline = redis::pipe();
         pipeline.cmd("UNWATCH");
         self.arming(watch_global).into_iter().for_each(|command| _ = pipeline.add_command(command));
-        let replies = self.link.send(&pipeline, 0).await?;
+        let replies = self.link.home.send(&pipeline, 0).await?;
         self.check_arming(replies.into_iter().skip(1).collect()).map(drop)
     }
 
     pub async fn commit(&mut self, batch: &Batch) -> Result<Outcome> {
+        if self.link.cluster.is_some() {
+            self.guard_cluster(batch).await?;
+        }
         if batch.housekeeping {
+            self.link.check_primary(&self.state_key).await?;
             self.leases.read_clock(&self.link).await?;
             self.leases.renew(batch, &self.link, &self.reader, &self.damage).await?;
             self.housekeeping().await?;
@@ -218,8 +237,33 @@ impl Writer {
         Ok(outcome)
     }
 
+    /// Does on a cluster what `WATCH` and `MULTI` do on a single server, as far as that can be done.
+    async fn guard_cluster(&mut self, batch: &Batch) -> Result<()> {
+        let unwatched = self.damage.take_unwatched();
+        if unwatched == Some(Unwatched::Flush) && self.link.is_spread() {
+            self.damage.report_all();
+        }
+        if let Some(global) = &mut self.global {
+            let length = async || or_empty(self.link.ask::<usize>(cmd("STRLEN").arg(&global.key)).await);
+            if unwatched.is_some() || batch.housekeeping && length().await? != global.stored_len() {
+                global.read_foreign().await?;
+            }
+        }
+        if self.link.is_spread() && batch.changes.iter().any(|change| change.rows.iter().next().is_some()) {
+            // It also proves that we still lead, before anything is written that `WATCH` cannot stop.
+            let mut fence = Transaction::new(&self.link);
+            fence.push(cmd("HSET").arg(&self.state_key).arg(("nodes", "writing")).take()).await?;
+            let (applied, arming) = fence.execute(&self.arming(false), || ()).await?;
+            self.check_arming(arming)?;
+            applied.ok_or_else(|| Error::busy("someone has written to walcache's state hash"))?;
+            self.fields.push(("nodes".into(), self.nodes.clone()));
+        }
+        Ok(())
+    }
+
     async fn housekeeping(&mut self) -> Result<()> {
-        let evictions = self.reader.info("stats").await?.get("evicted_keys");
+        let evictions =
+            self.reader.info_of_each("stats", "evicted_keys").await?.into_iter().reduce(u64::saturating_add);
         let (before, reported) = std::mem::replace(&mut self.evictions, (evictions, self.tracking));
         if evictions != before && !reported && before.is_some() && evictions > Some(0) {
             self.damage.report_all();
@@ -252,6 +296,7 @@ impl Writer {
         if let Some(global) = &mut self.global {
             global.write(&mut transaction).await?;
         }
+        transaction.end_data();
         for command in &self.commands {
             transaction.push(command.clone()).await?;
         }

@@ -204,8 +204,8 @@ impl Writer {
         let sets = differences.iter().flat_map(|difference| difference.entries.sets());
         let copies = differences.iter().map(|difference| &difference.change.space.copies).filter(|(_, used)| *used);
         let watched: Vec<_> = copies.map(|(key, _)| key.as_bytes()).chain(sets).take(MAX_WATCHED_SETS).collect();
-        if !watched.is_empty() {
-            self.link.ask::<()>(cmd("WATCH").arg(watched)).await?;
+        if !watched.is_empty() && !self.link.is_spread() {
+            self.link.home.ask::<()>(cmd("WATCH").arg(watched)).await?;
         }
         let mut aborts = 0;
         while !self.attempt(batch, &differences, &mut outcome).await? {

@@ -11,17 +11,29 @@ use tempfile::TempDir;
 /// the ephemeral range, and the UDP port of the same number is held as a lock that every test process respects.
 pub struct Port {
     pub number: u16,
-    _lock: UdpSocket,
+    _locks: Vec<UdpSocket>,
 }
 
 impl Port {
     pub fn reserve() -> Self {
-        let claim = |number| {
+        Self::claim(32_000, &[0])
+    }
+
+    /// A cluster's node also listens 10,000 above its port.
+    pub fn reserve_with_bus() -> Self {
+        Self::claim(22_000, &[0, 10_000])
+    }
+
+    fn claim(below: u16, offsets: &[u16]) -> Self {
+        let lock = |number| {
             let lock = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
             TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
-            Some(Self { number, _lock: lock })
+            Some(lock)
         };
-        (0..1000).find_map(|_| claim(fastrand::u16(12_000..32_000))).expect("a free loopback port")
+        let claim = |number: u16| {
+            Some(Self { number, _locks: offsets.iter().map(|offset| lock(number + offset)).collect::<Option<_>>()? })
+        };
+        (0..1000).find_map(|_| claim(fastrand::u16(12_000..below))).expect("a free loopback port")
     }
 }
 

@@ -15,6 +15,7 @@
 // Each target that includes this module uses a different part of it.
 #![allow(dead_code, unused_imports)]
 
+mod cluster;
 mod events;
 mod host;
 mod http;
@@ -24,6 +25,8 @@ mod postgres;
 mod process;
 mod proxy;
 mod redis;
+mod sentinel;
+mod topology;
 mod wait;
 mod walcache;
 mod world;
@@ -36,7 +39,8 @@ pub use self::oracle::{Json, Oracle};
 pub use self::postgres::Postgres;
 pub use self::process::Process;
 pub use self::proxy::Proxy;
-pub use self::redis::Redis;
+pub use self::redis::Server;
+pub use self::topology::Redis;
 pub use self::wait::{DEADLINE, equal, eventually, eventually_within, holds};
 pub use self::walcache::{Outcome, Walcache};
 pub use self::world::World;

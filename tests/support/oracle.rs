@@ -123,11 +123,7 @@ impl Oracle {
 
         let mut keys = redis.try_keys(&namespace).map_err(failed)?;
         keys.retain(|key| *key != index_key);
-        let mut values: Vec<Option<String>> = Vec::new();
-        for chunk in keys.chunks(1000) {
-            let found = redis.with(|connection| redis::cmd("MGET").arg(chunk).query::<Vec<_>>(connection));
-            values.extend(found.map_err(failed)?);
-        }
+        let values = redis.try_values(&keys).map_err(failed)?;
         let rows = keys
             .iter()
             .zip(&values)

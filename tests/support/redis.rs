@@ -10,24 +10,41 @@ use tempfile::TempDir;
 
 use super::{DEADLINE, Port, Process, Signal, scratch_dir};
 
-pub struct Redis {
+const CONFIG_FILE: &str = "redis.conf";
+
+pub struct Server {
     session: Mutex<Option<Connection>>,
     process: Mutex<Option<Process>>,
     arguments: Vec<String>,
+    password: Option<&'static str>,
     data: TempDir,
     port: Port,
 }
 
-impl Redis {
+impl Server {
     /// Starts a server, with extra `arguments` such as `["--maxmemory", "8mb"]`.
     pub fn new(arguments: &[&str]) -> Self {
+        Self::configured(Port::reserve(), arguments, None, None)
+    }
+
+    /// `config` is the content of a configuration file, which a sentinel cannot do without.
+    pub(super) fn configured(
+        port: Port,
+        arguments: &[&str],
+        password: Option<&'static str>,
+        config: Option<&str>,
+    ) -> Self {
         let server = Self {
             session: Mutex::default(),
             process: Mutex::default(),
             arguments: arguments.iter().map(ToString::to_string).collect(),
             data: scratch_dir(),
-            port: Port::reserve(),
+            password,
+            port,
         };
+        if let Some(config) = config {
+            std::fs::write(server.data_dir().join(CONFIG_FILE), config).unwrap();
+        }
         server.start();
         server
     }
@@ -35,6 +52,8 @@ impl Redis {
     /// Starts it again on the same port, holding what was last saved with `SAVE`.
     pub fn start(&self) {
         let mut command = Command::new(std::env::var_os("REDIS_SERVER").unwrap_or("redis-server".into()));
+        command.args(Some(self.data_dir().join(CONFIG_FILE)).filter(|file| file.exists()));
+        command.args(self.password.into_iter().flat_map(|password| ["--requirepass", password]));
         command.args(["--bind", "127.0.0.1", "--port", &self.port().to_string(), "--save", ""]);
         command.arg("--dir").arg(self.data_dir()).args(&self.arguments);
         let mut process = Process::spawn(&mut command, Signal::SIGKILL);
@@ -68,7 +87,8 @@ impl Redis {
     }
 
     pub fn url(&self) -> String {
-        format!("redis://127.0.0.1:{}", self.port())
+        let login = self.password.map(|password| format!(":{password}@")).unwrap_or_default();
+        format!("redis://{login}127.0.0.1:{}", self.port())
     }
 
     /// A connection of the caller's own.
@@ -110,23 +130,16 @@ impl Redis {
         self.command::<()>(words);
     }
 
-    #[track_caller]
-    pub fn get(&self, key: &str) -> Option<String> {
-        self.command(&["GET", key])
+    /// A field of `INFO`, or nothing while the server is down.
+    pub fn info(&self, field: &str) -> Option<String> {
+        self.try_command::<redis::InfoDict>(&["INFO"]).ok()?.get(field)
     }
 
-    /// The keys that start with `start`, taken literally, in order.
-    #[track_caller]
-    pub fn keys(&self, start: &str) -> Vec<String> {
-        self.try_keys(start).unwrap()
-    }
-
-    pub fn try_keys(&self, start: &str) -> RedisResult<Vec<String>> {
+    /// This server's keys that start with `start`, some perhaps twice.
+    pub fn scan(&self, start: &str) -> RedisResult<Vec<String>> {
         let options = redis::ScanOptions::default().with_count(10_000);
         let mut keys: Vec<String> = self.with(|connection| connection.scan_options(options)?.collect())?;
         keys.retain(|key| key.starts_with(start));
-        keys.sort();
-        keys.dedup();
         Ok(keys)
     }
 }

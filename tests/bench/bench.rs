@@ -150,9 +150,10 @@ fn run(arguments: &Arguments) -> Result<(), String> {
 
 fn compare(scenario: &Scenario, contenders: &[Box<dyn Contender>], size: Size) -> Section {
     let mut section = Section::new(scenario.name, scenario.about);
+    let contenders: Vec<_> = contenders.iter().filter(|contender| contender.enters(scenario.name)).collect();
     // Interleaved, and each round starts with the next contender, so that a slow spell of the machine hits all.
     for round in 0..size.runs {
-        for contender in contenders.iter().cycle().skip(round).take(contenders.len()) {
+        for contender in contenders.iter().cycle().skip(round).take(contenders.len()).copied() {
             eprintln!("{}: {}, run {} of {}", scenario.name, contender.name(), round + 1, size.runs);
             section.record(contender.name(), (scenario.measure)(&Run::new(&**contender, size)));
         }
@@ -165,7 +166,7 @@ fn compare(scenario: &Scenario, contenders: &[Box<dyn Contender>], size: Size) -
 
 fn load_curves(contenders: &[Box<dyn Contender>], size: Size) -> Vec<Row> {
     let mut curves = Vec::new();
-    for contender in contenders {
+    for contender in contenders.iter().filter(|contender| contender.enters(LOAD)) {
         eprintln!("{LOAD}: {}", contender.name());
         curves.push(Row { name: contender.name().into(), runs: scenarios::load_curve(&Run::new(&**contender, size)) });
     }

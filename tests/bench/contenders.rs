@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::{Oracle, Process, Signal, World, equal};
+use crate::support::{Oracle, Process, Redis, Signal, World, equal};
 use crate::workload::{self, TABLE};
 
 pub fn all() -> Vec<Box<dyn Contender>> {
@@ -11,8 +11,9 @@ pub fn all() -> Vec<Box<dyn Contender>> {
     let in_debeziums_form = r#"SELECT id, status, name, line_id, price, weight, active, serial, spec,
         to_char(updated_at, 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"') AS updated_at FROM item"#;
     vec![
-        Box::new(Walcache { name: "lean", events: "off", in_global: false }),
-        Box::new(Walcache { name: "defaults", events: "pubsub", in_global: true }),
+        Box::new(Walcache { name: "lean", events: "off", in_global: false, cluster: false }),
+        Box::new(Walcache { name: "defaults", events: "pubsub", in_global: true, cluster: false }),
+        Box::new(Walcache { name: "cluster", events: "off", in_global: false, cluster: true }),
         Box::new(Peer { name: "node", needs: "Node 20 and npm", oracle: Oracle::table(TABLE) }),
         Box::new(Peer { name: "debezium", needs: "JDK 17 and pip", oracle: Oracle::new(TABLE, in_debeziums_form) }),
     ]
@@ -31,6 +32,10 @@ pub trait Contender {
     /// Fetches and builds what it needs, or says why it cannot run here.
     fn install(&self) -> Result<(), String> {
         Ok(())
+    }
+
+    fn enters(&self, _scenario: &str) -> bool {
+        true
     }
 
     fn configure(&self, world: World) -> World {
@@ -64,6 +69,8 @@ struct Walcache {
     name: &'static str,
     events: &'static str,
     in_global: bool,
+    /// Its keys spread over three primaries.
+    cluster: bool,
 }
 
 impl Contender for Walcache {
@@ -71,7 +78,12 @@ impl Contender for Walcache {
         self.name
     }
 
+    fn enters(&self, scenario: &str) -> bool {
+        !self.cluster || scenario.starts_with("drain")
+    }
+
     fn configure(&self, world: World) -> World {
+        let world = if self.cluster { World::on(world.postgres, Redis::cluster_without_replicas()) } else { world };
         world.with("WALCACHE_EVENTS", self.events)
     }
 
@@ -89,6 +101,11 @@ impl Contender for Walcache {
     }
 
     fn has_finished(&self, world: &World, rows: u64) -> bool {
+        if self.cluster {
+            // The index may be ahead of the rows on other nodes. Each node has some of the last rows.
+            let last: Vec<_> = (rows - 50..=rows).map(|id| format!("{}{id}", workload::KEY_STEM)).collect();
+            return world.redis.try_values(&last).unwrap().iter().all(Option::is_some);
+        }
         // Too long to be anything but the rows. The check after the run looks closer.
         !self.in_global || world.redis.command::<u64>(&["STRLEN", "global:config"]) > rows * 200
     }

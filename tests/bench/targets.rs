@@ -30,6 +30,8 @@ const TARGETS: &[(&str, &str, &str, &[&str], Bound)] = &[
     ("backfill", "peak MiB", "lean", PEERS, AtMost(1.0 / 3.0)),
     ("drain-100", "rows/s", "defaults", &["lean"], AtLeast(0.5)),
     ("drain-1", "rows/s", "defaults", &["lean"], AtLeast(0.5)),
+    ("drain-100", "rows/s", "cluster", &["lean"], AtLeast(0.5)),
+    ("drain-1", "rows/s", "cluster", &["lean"], AtLeast(0.5)),
     ("global", "update ms", "20000", &["20"], AtMost(1.5)),
 ];
 

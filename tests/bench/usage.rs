@@ -12,7 +12,7 @@ const TICK_SECONDS: f64 = 0.01;
 const CPU_FIGURES: [&str; 3] = ["own µs/row", "Postgres µs/row", "Redis µs/row"];
 
 pub struct Meter {
-    pids: [u32; 3],
+    pids: [Vec<u32>; 3],
     started: Instant,
     cpu_before: [Option<f64>; 3],
 }
@@ -21,26 +21,26 @@ impl Meter {
     /// Starts measuring.
     pub fn new(world: &World, contender: &Process) -> Self {
         let pids = pids(world, contender);
-        Self { pids, cpu_before: pids.map(cpu_seconds), started: Instant::now() }
+        Self { cpu_before: pids.each_ref().map(|pids| total_cpu_seconds(pids)), pids, started: Instant::now() }
     }
 
     /// The rate and cost of `rows` since the start, and the contender's peak memory over its whole life.
     pub fn figures(&self, rows: u64) -> Vec<Figure> {
         let rate = Figure { name: "rows/s", value: rows as f64 / self.started.elapsed().as_secs_f64() };
         let cpu = (0..3).filter_map(|index| {
-            let seconds = cpu_seconds(self.pids[index])? - self.cpu_before[index]?;
+            let seconds = total_cpu_seconds(&self.pids[index])? - self.cpu_before[index]?;
             Some(Figure { name: CPU_FIGURES[index], value: seconds * 1e6 / rows as f64 })
         });
-        let memory = peak_kib(self.pids[0]).map(|kib| Figure { name: "peak MiB", value: kib / 1024.0 });
+        let memory = peak_kib(self.pids[0][0]).map(|kib| Figure { name: "peak MiB", value: kib / 1024.0 });
         [rate].into_iter().chain(cpu).chain(memory).collect()
     }
 }
 
 /// The contender, Postgres and Redis.
-pub fn pids(world: &World, contender: &Process) -> [u32; 3] {
+pub fn pids(world: &World, contender: &Process) -> [Vec<u32>; 3] {
     let postmaster = read_to_string(world.postgres.data_dir().join("postmaster.pid")).unwrap();
-    let redis: redis::InfoDict = world.redis.command(&["INFO", "server"]);
-    [contender.pid(), first_number(&postmaster).unwrap(), redis.get("process_id").unwrap()]
+    let redis = world.redis.servers.iter().map(|server| server.info("process_id").unwrap().parse().unwrap());
+    [vec![contender.pid()], vec![first_number(&postmaster).unwrap()], redis.collect()]
 }
 
 fn first_number<T: std::str::FromStr>(text: &str) -> Option<T> {
@@ -49,6 +49,10 @@ fn first_number<T: std::str::FromStr>(text: &str) -> Option<T> {
 
 pub fn peak_kib(pid: u32) -> Option<f64> {
     first_number(read_to_string(format!("/proc/{pid}/status")).ok()?.split_once("VmHWM:")?.1)
+}
+
+pub fn total_cpu_seconds(pids: &[u32]) -> Option<f64> {
+    pids.iter().copied().map(cpu_seconds).sum()
 }
 
 /// The CPU time of a process and its children, running or ended.

@@ -46,6 +46,7 @@ mod status;
 mod status_page;
 mod table_shapes;
 mod tls;
+mod topologies;
 mod usage;
 mod values;
 mod verify;

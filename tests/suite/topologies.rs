@@ -221,7 +221,9 @@ fn two_pipelines_split_a_registry() {
     };
     follows(&world, 0);
     follows(&world, 1);
-    assert!(world.redis.keys("{plant}:config.line.").is_empty() && world.redis.keys("{floor}:config.machine.").is_empty());
+    assert!(
+        world.redis.keys("{plant}:config.line.").is_empty() && world.redis.keys("{floor}:config.machine.").is_empty()
+    );
     let published = "SELECT string_agg(pubname || ' ' || tablename, ', ' ORDER BY pubname) FROM pg_publication_tables
                      WHERE tablename IN ('machine', 'line')";
     assert_eq!(world.postgres.value(published), "floor line, plant machine");

@@ -20,8 +20,16 @@ const SETTINGS: [[&str; 2]; 5] = [
 
 impl Redis {
     pub fn cluster() -> Self {
+        Self::cluster_of(2 * PRIMARIES)
+    }
+
+    pub fn cluster_without_replicas() -> Self {
+        Self::cluster_of(PRIMARIES)
+    }
+
+    fn cluster_of(nodes: usize) -> Self {
         let node = |_| Server::configured(Port::reserve_with_bus(), &SETTINGS.concat(), None, None);
-        let servers: Vec<_> = (0..2 * PRIMARIES).map(node).collect();
+        let servers: Vec<_> = (0..nodes).map(node).collect();
         for (index, server) in servers.iter().enumerate() {
             server.run(&["CLUSTER", "SET-CONFIG-EPOCH", &(index + 1).to_string()]);
         }

@@ -17,7 +17,7 @@ pub struct Fault {
     pub mixes: bool,
 }
 
-const fn fault(name: &'static str, harm: Harm, strike: fn(&mut Rig)) -> Fault {
+pub const fn fault(name: &'static str, harm: Harm, strike: fn(&mut Rig)) -> Fault {
     Fault { name, harm, strike, weight: 5, mixes: true }
 }
 
@@ -164,16 +164,16 @@ fn read_only(rig: &mut Rig) {
 
 /// Deletes a row's key, an index and a set of a read model, and makes it anew with `command` unless that is empty.
 fn damage(rig: &mut Rig, command: &str) {
-    let keys = rig.world.redis.keys("config.");
+    let keys = rig.world.redis.keys(&rig.world.walcache.key("config."));
     let (indexes, rows): (Vec<_>, Vec<_>) = keys.iter().partition(|key| key.ends_with(".index"));
-    let sets = ["lookup.", "sorted."].map(|start| rig.world.redis.keys(start)).concat();
+    let sets = ["lookup.", "sorted."].map(|start| rig.world.redis.keys(&rig.world.walcache.key(start))).concat();
     for key in [rig.rng.choice(indexes), rig.rng.choice(rows), rig.rng.choice(&sets)].into_iter().flatten() {
         let mut pipeline = redis::pipe();
         pipeline.atomic().del(key);
         if !command.is_empty() {
             pipeline.cmd(command).arg(key).arg(r#"{"foreign":true}"#);
         }
-        rig.world.redis.with(|connection| pipeline.exec(connection)).unwrap();
+        rig.world.redis.primary_of(key).with(|connection| pipeline.exec(connection)).unwrap();
     }
 }
 
@@ -219,7 +219,7 @@ fn restart(rig: &mut Rig, signal: Signal) {
 }
 
 fn kill_mid_sync(rig: &mut Rig) {
-    rig.world.redis.run(&["PUBLISH", "config.sync.force", ""]);
+    rig.world.redis.run(&["PUBLISH", &rig.world.walcache.key("config.sync.force"), ""]);
     std::thread::sleep(Duration::from_millis(rig.rng.u64(..100)));
     restart(rig, Signal::SIGKILL);
 }

@@ -5,6 +5,7 @@ mod load;
 mod named;
 mod reader;
 mod rig;
+mod topologies;
 
 use fastrand::Rng;
 
@@ -17,13 +18,22 @@ fn setting(name: &str, default: usize) -> usize {
 }
 
 /// Up to `most` faults, each to strike while walcache still recovers from the one before.
-fn pick(rng: &mut Rng, most: usize) -> Vec<Fault> {
+fn pick(rng: &mut Rng, faults: &[Fault], most: usize) -> Vec<Fault> {
     let count = rng.usize(1..=most);
-    let weighted: Vec<_> = ALL.iter().flat_map(|&fault| std::iter::repeat_n(fault, fault.weight)).collect();
+    let weighted: Vec<_> = faults.iter().flat_map(|&fault| std::iter::repeat_n(fault, fault.weight)).collect();
     let mut picks = std::iter::repeat_with(|| weighted[rng.usize(..weighted.len())]).peekable();
     match picks.next_if(|first| !first.mixes) {
         Some(alone) => vec![alone],
         None => picks.filter(|fault| fault.mixes).take(count).collect(),
+    }
+}
+
+fn strike_at_random(rig: &mut Rig, seed: u64, faults: &[Fault], mut left: usize) {
+    let mut rng = Rng::with_seed(seed);
+    while left > 0 {
+        let round = pick(&mut rng, faults, left.min(3));
+        left -= round.len();
+        rig.survives(&round);
     }
 }
 
@@ -35,15 +45,7 @@ fn random_faults_under_random_load() {
     std::thread::scope(|scope| {
         for world in 0..worlds {
             let seed = first_seed.wrapping_add(world as u64);
-            let mut left = (faults + world) / worlds;
-            let rounds = move |rig: &mut Rig| {
-                let mut rng = Rng::with_seed(seed);
-                while left > 0 {
-                    let round = pick(&mut rng, left.min(3));
-                    left -= round.len();
-                    rig.survives(&round);
-                }
-            };
+            let rounds = move |rig: &mut Rig| strike_at_random(rig, seed, ALL, (faults + world) / worlds);
             let thread = std::thread::Builder::new().name(format!("seed {seed}"));
             thread.spawn_scoped(scope, move || Rig::hasty(seed, rounds)).unwrap();
         }

@@ -44,13 +44,21 @@ impl Rig<'_> {
 
     /// Each outage lasts a random moment.
     pub fn hasty(seed: u64, test: impl FnOnce(&mut Rig)) {
-        let world = &World::on(Postgres::new(&[]), Redis::new(REDIS_ARGUMENTS));
+        Rig::on(Redis::new(REDIS_ARGUMENTS), "", seed, test);
+    }
+
+    /// The daemon finds the servers of a Sentinel set or a cluster by itself, past `to_redis`.
+    pub fn on(redis: Redis, prefix: &str, seed: u64, test: impl FnOnce(&mut Rig)) {
+        let world = World::on(Postgres::new(&[]), redis).with("CACHE_PREFIX", prefix);
+        let world = &world.with("WALCACHE_SLOT", "walcache_postgres");
         world.sql(SCHEMA);
         let (to_postgres, to_redis) = (Proxy::to(world.postgres.port()), Proxy::to(world.redis.port()));
+        let redis_url =
+            if world.redis.is_single() { format!("redis://127.0.0.1:{}", to_redis.port()) } else { world.redis.url() };
         let proxied = world
             .walcache
             .with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", to_postgres.port()))
-            .with("REDIS_URL", &format!("redis://127.0.0.1:{}", to_redis.port()));
+            .with("REDIS_URL", &redis_url);
         let mut daemon = proxied.spawn(&["run"]);
         daemon.wait_until("the registry", || world.postgres.try_rows("TABLE kv_cache_table"));
         for ((name, table, ..), oracle) in CACHES.into_iter().zip(oracles()) {
@@ -63,7 +71,7 @@ impl Rig<'_> {
         let mut rng = Rng::with_seed(seed);
         let (load, reader) = (&Mutex::new(rng.fork()), &Mutex::<Reader>::default());
         // Both lose their connections to the faults, and carry on as an application would.
-        let (mut session, mut connection) = (None, None);
+        let mut session = None;
         let write = || {
             let pause = {
                 let mut rng = load.lock();
@@ -76,8 +84,7 @@ impl Rig<'_> {
             std::thread::sleep(Duration::from_millis(pause));
         };
         let read = || {
-            let link = connection.take().or_else(|| redis::Client::open(world.redis.url()).ok()?.get_connection().ok());
-            connection = link.and_then(|mut link| reader.lock().look(&mut link).ok().map(|()| link));
+            _ = reader.lock().look(world);
             std::thread::sleep(Duration::from_millis(25));
         };
         let mut rig = Rig { world, daemon, to_postgres, to_redis, rng, proxied, patient: false, load, reader };

@@ -41,7 +41,9 @@ const FLUSH: Fault = fault("a primary is flushed", Harm::Loss, |rig| victim(rig)
 const RESHARD: Fault = fault("a reshard", Harm::Gap, |rig| {
     let redis = &rig.world.redis;
     let mut keys = rig.rng.choose_multiple(redis.keys(""), 30);
-    keys.extend([rig.world.walcache.key("walcache:state"), "global:config".into()].into_iter().filter(|_| rig.rng.bool()));
+    keys.extend(
+        [rig.world.walcache.key("walcache:state"), "global:config".into()].into_iter().filter(|_| rig.rng.bool()),
+    );
     let source = redis.primary_of(keys.first().map_or("", String::as_str)).port();
     let others: Vec<_> = redis.primaries().into_iter().filter(|primary| primary.port() != source).collect();
     redis.reshard(&keys, rig.rng.choice(others).unwrap(), || {
@@ -63,7 +65,7 @@ fn fail_over(rig: &mut Rig) {
 /// Each of the topology's `own` faults and `kill -9` alone, and then all at random, half of them its own.
 fn survives(redis: Redis, prefix: &str, own: &[Fault]) {
     let seed = seed();
-    Rig::across(redis, prefix, seed, |rig| {
+    Rig::on(redis, prefix, seed, |rig| {
         for fault in [faults::KILL; 3].iter().chain(own) {
             rig.survives(&[*fault]);
         }

@@ -66,8 +66,9 @@ impl Sync {
         (copied, *took) = copy.await;
         let (mut collector, had_rows) = copied?;
 
-        if had_rows {
-            let mut ids = context.reader.ids(&self.space);
+        if had_rows || strays.is_some() && self.space.model.is_some() {
+            let reader = &context.reader;
+            let mut ids = if strays.is_some() { reader.ids_and_copies(&self.space) } else { reader.ids(&self.space) };
             while let Some(page) = ids.next().await? {
                 collector.delete_unseen(&page);
                 self.send_full_chunk(&mut collector).await?;

@@ -203,7 +203,7 @@ impl Verifier<'_> {
         found.rows = collector.count;
 
         let (mut indexed, mut keys) =
-            (self.reader.ids(&self.space), self.reader.cache_keys(std::slice::from_ref(&self.space)));
+            (self.reader.ids_and_copies(&self.space), self.reader.cache_keys(std::slice::from_ref(&self.space)));
         collector.delete_unseen(global.iter().flat_map(HashMap::keys));
         loop {
             let (in_index, with_key) = tokio::try_join!(indexed.next(), keys.next())?;

@@ -164,7 +164,11 @@ impl Address {
         let denied = matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
             || error.kind() == redis::ErrorKind::AuthenticationFailed;
         let (text, is_tls) = (error.to_string(), matches!(self.info.addr(), ConnectionAddr::TcpTls { .. }));
+        let is_sentinel = self.sentinels.as_ref().is_some_and(|sentinels| sentinels.hosts.contains(server));
         let fix = match () {
+            () if denied && is_sentinel => {
+                "give the sentinels' own login in REDIS_URL, as ?sentinel_password=... and, if they have users, &sentinel_username=..."
+            }
             () if denied => "put the right user and password in REDIS_URL, as in redis://user:password@host",
             () if text.contains("not valid for name") => "connect by a host name that the server's certificate lists",
             () if text.contains("peer certificate") => "add ?sslrootcert=<the CA's file> to REDIS_URL",

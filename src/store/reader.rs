@@ -22,27 +22,24 @@ pub(crate) struct Reader {
 
 /// A walk through a set, a hash or the key space. It may give an item twice.
 pub(crate) struct Scan {
-    /// The servers that have yet to be walked. The last is the current one.
-    links: Vec<Link>,
-    /// The command up to its cursor.
-    head: Cmd,
+    /// What has yet to be walked, the current one last: a server, the command up to its cursor, and 2 where values
+    /// alternate with the names.
+    legs: Vec<(Link, Cmd, usize)>,
     pattern: Option<String>,
     cursor: u64,
-    /// 2 where values alternate with the names.
-    stride: usize,
 }
 
 impl Scan {
     pub async fn next(&mut self) -> Result<Option<Vec<Vec<u8>>>> {
-        let Some(link) = self.links.last() else { return Ok(None) };
-        let mut command = self.head.clone();
+        let Some(&(ref link, ref head, stride)) = self.legs.last() else { return Ok(None) };
+        let mut command = head.clone();
         command.arg(self.cursor).arg(self.pattern.as_ref().map(|pattern| ("MATCH", pattern))).arg("COUNT").arg(PAGE);
         let (cursor, items): (u64, Vec<Vec<u8>>) = or_empty(link.ask(&command).await)?;
         self.cursor = cursor;
         if cursor == 0 {
-            self.links.pop();
+            self.legs.pop();
         }
-        Ok(Some(items.into_iter().step_by(self.stride).collect()))
+        Ok(Some(items.into_iter().step_by(stride).collect()))
     }
 }
 
@@ -174,25 +171,27 @@ impl Reader {
         Ok(sampled.saturating_mul(count) / ids.len().max(1))
     }
 
-    fn scan(&self, head: Cmd, pattern: Option<String>, stride: usize) -> Scan {
-        Scan {
-            links: if pattern.is_some() { self.link.nodes() } else { vec![self.link.clone()] },
-            head,
-            pattern,
-            cursor: 0,
-            stride,
-        }
+    fn scan(&self, head: &Cmd, pattern: Option<String>, stride: usize) -> Scan {
+        let links = if pattern.is_some() { self.link.nodes() } else { vec![self.link.clone()] };
+        Scan { legs: links.into_iter().map(|link| (link, head.clone(), stride)).collect(), pattern, cursor: 0 }
     }
 
     pub fn ids(&self, space: &Space) -> Scan {
         match space.stem {
-            Some(_) => self.scan(cmd("SSCAN").arg(&space.index).take(), None, 1),
-            None => self.scan(cmd("HSCAN").arg(&space.index).take(), None, 2),
+            Some(_) => self.scan(cmd("SSCAN").arg(&space.index), None, 1),
+            None => self.scan(cmd("HSCAN").arg(&space.index), None, 2),
         }
     }
 
+    /// Also those whose JSON is kept apart from their key, and may have outlived both the key and the index entry.
+    pub fn ids_and_copies(&self, space: &Space) -> Scan {
+        let (mut scan, (copies, are_kept)) = (self.ids(space), &space.copies);
+        scan.legs.extend(are_kept.then(|| (self.link.clone(), cmd("HSCAN").arg(copies).take(), 2)));
+        scan
+    }
+
     pub(super) fn keys_like(&self, pattern: String) -> Scan {
-        self.scan(cmd("SCAN"), Some(pattern), 1)
+        self.scan(&cmd("SCAN"), Some(pattern), 1)
     }
 
     /// Walks the keys of some caches. It reads the whole key space, however few they are, so callers share a walk.
@@ -201,7 +200,7 @@ impl Reader {
             spaces.iter().filter_map(|space| Some((space.id.name()?.to_owned(), space.clone()))).collect();
         let only = by_name.keys().next().filter(|_| by_name.len() == 1);
         let mut scan = self.keys_like(self.keys.pattern(only.map(String::as_str)));
-        scan.links.retain(|_| !by_name.is_empty());
+        scan.legs.retain(|_| !by_name.is_empty());
         CacheKeys { scan, by_name, keys: self.keys.clone() }
     }
 

@@ -61,9 +61,8 @@ impl Address {
     }
 
     async fn through_sentinel(&self, sentinels: &Sentinels, seed: ConnectionAddr, on_push: &OnPush) -> Result<Link> {
-        let sentinel = self
-            .open(self.info.clone().set_addr(seed).set_redis_settings(sentinels.login.clone()), Arc::new(drop))
-            .await?;
+        let login = self.info.clone().set_addr(seed).set_redis_settings(sentinels.login.clone());
+        let sentinel = self.open(login, Arc::new(drop)).await?;
         let primary = Witness::ask(&sentinel, &sentinels.name).await?;
         let node = self.open(self.info.clone().set_addr(self.at(&primary.0, primary.1)), on_push.clone()).await;
         // The sentinels are about to choose another, so this is no mistake in the settings.

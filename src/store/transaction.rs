@@ -23,10 +23,11 @@ pub(super) struct Transaction<'a> {
     total_bytes: usize,
     /// The parts on their way, each with its size.
     sent: VecDeque<(usize, Replies<'a>)>,
-    /// On a cluster, all commands wait here until they are sorted by node.
-    held: Vec<Cmd>,
-    /// How many of them are data. Those after them say that the data is there.
-    data_len: usize,
+    /// On a cluster, all commands wait here with their position until they are sorted by node.
+    held: Vec<(usize, Cmd)>,
+    stage_ends: Vec<usize>,
+    /// To those that were written ahead.
+    replies: Vec<(usize, Value)>,
     /// For the commands that fail on a key of another type, their position and that key.
     pub typed: Vec<(usize, Vec<u8>)>,
     /// How many commands it holds.
@@ -44,7 +45,8 @@ impl<'a> Transaction<'a> {
             total_bytes: 0,
             sent: VecDeque::new(),
             held: Vec::new(),
-            data_len: 0,
+            stage_ends: Vec::new(),
+            replies: Vec::new(),
             typed: Vec::new(),
             len: 0,
         }
@@ -53,15 +55,15 @@ impl<'a> Transaction<'a> {
     pub async fn push(&mut self, command: Cmd) -> Result<()> {
         self.len += 1;
         if self.link.cluster.is_some() {
-            self.held.push(command);
+            self.held.push((self.len - 1, command));
             return Ok(());
         }
         self.enqueue(command).await
     }
 
     /// What is pushed from here on must not be seen before what was pushed so far.
-    pub fn end_data(&mut self) {
-        self.data_len = self.len;
+    pub fn end_stage(&mut self) {
+        self.stage_ends.push(self.len);
     }
 
     async fn enqueue(&mut self, command: Cmd) -> Result<()> {
@@ -109,37 +111,49 @@ impl<'a> Transaction<'a> {
         Ok(kept)
     }
 
+    /// Where keys are spread over a cluster, writes stage after stage all that cannot be in the checkpoint's
+    /// transaction. Says whether there was any: that may have consumed the `WATCH`.
+    pub async fn write_ahead(&mut self) -> Result<bool> {
+        let Some(cluster) = self.link.cluster.as_ref().filter(|cluster| cluster.is_spread) else { return Ok(false) };
+        for end in std::mem::take(&mut self.stage_ends) {
+            let stage = self.held.extract_if(.., |(position, _)| *position < end).collect();
+            self.replies.extend(spread(cluster, stage).await?);
+        }
+        let away = self.take_away(cluster);
+        self.replies.extend(spread(cluster, away).await?);
+        Ok(!self.replies.is_empty())
+    }
+
+    /// The commands for other slots than the state hash's.
+    fn take_away(&mut self, cluster: &Cluster) -> Vec<(usize, Cmd)> {
+        self.held.extract_if(.., |(_, command)| !cluster.is_at_home(command)).collect()
+    }
+
     /// Runs it, with the commands `after` right behind. Gives its replies, or `None` if a watched key had changed,
     /// and theirs.
     ///
-    /// On a cluster only the commands for the state hash's slot are in the transaction. If the keys are spread, the
-    /// others go first, so that the checkpoint follows the data. With a hash tag they are just `global:config`, and go
-    /// last.
+    /// On a cluster only the commands for the state hash's slot are in the transaction. With a hash tag the others are
+    /// just those for `global:config`, and follow it.
     pub async fn execute(mut self, after: &[Cmd], on_sent: impl FnOnce()) -> Result<(Option<Vec<Value>>, Vec<Value>)> {
-        let Some(cluster) = &self.link.cluster else { return self.finish(after, on_sent).await };
-        let mut replies = vec![Value::Nil; self.len];
-        let (mut home, mut data, mut late) = (Vec::new(), Vec::new(), Vec::new());
-        for (position, command) in std::mem::take(&mut self.held).into_iter().enumerate() {
-            let share = match cluster.is_at_home(&command) {
-                true => &mut home,
-                false if position < self.data_len && cluster.is_spread => &mut data,
-                false => &mut late,
-            };
-            share.push((position, command));
-        }
-        spread(cluster, data, &mut replies).await?;
-        if cluster.is_spread {
-            spread(cluster, std::mem::take(&mut late), &mut replies).await?;
-        }
-        let (positions, commands): (Vec<_>, Vec<_>) = home.into_iter().unzip();
+        let link = self.link;
+        let Some(cluster) = &link.cluster else { return self.finish(after, on_sent).await };
+        let (late, mut replies) = (self.take_away(cluster), std::mem::take(&mut self.replies));
+        let (positions, commands): (Vec<_>, Vec<_>) = std::mem::take(&mut self.held).into_iter().unzip();
         for command in commands {
             self.enqueue(command).await?;
         }
-        let (applied, after) = self.finish(after, on_sent).await?;
-        let Some(applied) = applied else { return Ok((None, after)) };
-        positions.into_iter().zip(applied).for_each(|(position, reply)| replies[position] = reply);
-        spread(cluster, late, &mut replies).await?;
-        Ok((Some(replies), after))
+        let (applied, mut answers) = self.finish(after, on_sent).await?;
+        let Some(applied) = applied else { return Ok((None, answers)) };
+        replies.extend(positions.into_iter().zip(applied));
+        if !late.is_empty() {
+            replies.extend(spread(cluster, late).await?);
+            // If they went to the same node, their `EXEC` has consumed the `WATCH` among these.
+            let mut again = Pipeline::new();
+            after.iter().for_each(|command| _ = again.add_command(command.clone()));
+            answers = link.home.send(&again, 0).await?;
+        }
+        replies.sort_by_key(|(position, _)| *position);
+        Ok((Some(replies.into_iter().map(|(_, reply)| reply).collect()), answers))
     }
 
     async fn finish(mut self, after: &[Cmd], on_sent: impl FnOnce()) -> Result<(Option<Vec<Value>>, Vec<Value>)> {
@@ -159,17 +173,15 @@ impl<'a> Transaction<'a> {
     }
 }
 
-/// Sends each command to its node, and puts its reply in its place.
-async fn spread(cluster: &Cluster, commands: Vec<(usize, Cmd)>, replies: &mut [Value]) -> Result<()> {
+/// Sends each command to its node. Gives each reply with the command's position.
+async fn spread(cluster: &Cluster, commands: Vec<(usize, Cmd)>) -> Result<Vec<(usize, Value)>> {
     let (positions, commands): (Vec<_>, Vec<_>) = commands.into_iter().unzip();
     let bytes = commands.iter().map(size).sum();
-    for (position, reply) in positions.into_iter().zip(cluster.send(commands, true, bytes).await?) {
-        if let Value::ServerError(_) = reply {
-            or_empty(parse::<()>(reply.clone()))?;
-        }
-        replies[position] = reply;
+    let replies = cluster.send(commands, true, bytes).await?;
+    for error in replies.iter().filter(|reply| matches!(reply, Value::ServerError(_))) {
+        or_empty(parse::<()>(error.clone()))?;
     }
-    Ok(())
+    Ok(positions.into_iter().zip(replies).collect())
 }
 
 fn size(command: &Cmd) -> usize {

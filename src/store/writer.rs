@@ -87,7 +87,9 @@ impl Writer {
             if link.is_spread() { reader.info_of_each::<String>("server", "run_id").await? } else { Vec::new() };
         nodes.sort();
         let nodes = nodes.join(" ");
-        state.checkpoint.take_if(|_| state.nodes != nodes);
+        if state.checkpoint.take_if(|_| state.nodes != nodes).is_some() {
+            tracing::warn!("the checkpoint no longer holds: a batch reached only some nodes, or the primaries changed");
+        }
         state.records.keys().for_each(|id| damage.watch(id));
         let mut writer = Self {
             sent: Arc::default(),
@@ -293,10 +295,12 @@ impl Writer {
             transaction.push_typed(space.index.as_bytes(), space.count_command()).await?;
             ends.push(transaction.len);
         }
+        // The next session rebuilds the global key from the rows, so it would go back if it had been ahead of them.
+        transaction.end_stage();
         if let Some(global) = &mut self.global {
             global.write(&mut transaction).await?;
         }
-        transaction.end_data();
+        transaction.end_stage();
         for command in &self.commands {
             transaction.push(command.clone()).await?;
         }
@@ -322,6 +326,9 @@ impl Writer {
                 .await?;
         }
 
+        if transaction.write_ahead().await? {
+            self.rearm(false).await?;
+        }
         let typed = std::mem::take(&mut transaction.typed);
         let (replies, arming) = transaction.execute(&self.arming(true), || self.sent.notify_waiters()).await?;
         let Some(replies) = replies else { return self.check_arming(arming).map(|_| false) };

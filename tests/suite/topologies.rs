@@ -65,7 +65,10 @@ fn everything_works(redis: Redis, prefix: &str, primaries_with_rows: usize) {
         world.redis.run(&["DEL", &key(&format!("config.part.{id}"))]);
         world.redis.run(&["SET", &key(&format!("config.part.10{id}")), "{}"]);
     }
-    world.cli(&["verify", "part"]).reports(1, "9 missing").reports(1, "9 orphan");
+    world
+        .cli(&["verify", "part"])
+        .reports(1, "9 missing")
+        .reports(1, "orphan: 101, 102, 103, 104, 105, 106, 107, 108, 109");
     let _daemon = world.run();
     world.cli(&["resync", "part"]).succeeds("Synced");
     assert_eq!(world.compare(&parts()[0]), Ok(()));
@@ -197,6 +200,56 @@ fn rows_follow_while_their_slots_are_moving() {
         parts().iter().for_each(|oracle| world.converges(oracle));
     });
     shows_at_once(&world, CHANGE);
+}
+
+/// It is what a node that was behind leaves when it takes over.
+#[test]
+fn a_row_that_only_its_copy_and_its_sets_remember_is_found_and_removed() {
+    let (world, daemon) = start(Redis::new(&[]), "");
+    daemon.terminate();
+    world.redis.run(&["HSET", "walcache:rows:cache:taxed", "99", r#"{"id":99,"bin":1,"price":5,"gross":10}"#]);
+    world.redis.run(&["SADD", "lookup.taxed.bin.1", "99"]);
+    world.redis.run(&["ZADD", "sorted.taxed.price", "5", "99"]);
+    assert_eq!(world.redis.command::<u32>(&["HLEN", "walcache:rows:cache:taxed"]), 61);
+    world.cli(&["verify", "taxed"]).reports(1, "orphan: 99");
+    let _daemon = world.run();
+    world.cli(&["resync", "taxed"]).succeeds("Synced");
+    assert_eq!(world.compare(&parts()[1]), Ok(()));
+}
+
+#[test]
+fn a_deposed_leader_writes_nothing_when_the_global_key_shares_its_node() {
+    let redis = Redis::cluster();
+    let node = |key: &str| redis.primary_of(key).port();
+    let prefix = (0..).map(|n| format!("{{{n}}}")).find(|tag| node(tag) == node("global:config")).unwrap();
+    let world = World::on(Postgres::new(&[]), redis).with("CACHE_PREFIX", &prefix);
+    let daemon = world.mirror(PART, &[Oracle::table("part")]);
+    let (home, state) = (world.redis.primary_of(&prefix), world.walcache.key("walcache:state"));
+    // The daemon cannot take the lead back.
+    home.run(&["ACL", "SETUSER", "default", "-hgetall"]);
+    world.sql("UPDATE part SET bin = 8 WHERE id IN (1, 30, 60)");
+    eventually("the change", || holds(world.global(), |global| global["part"]["1"]["bin"] == 8));
+    let last = world.row("part", "1");
+    home.run(&["HSET", &state, "owner", "another"]);
+    world.sql(CHANGE);
+    eventually("it to notice", || holds(daemon.log(), |log| log.contains("reconnecting")));
+    assert_eq!(world.row("part", "1"), last);
+}
+
+#[test]
+fn the_global_key_does_not_go_back_after_a_batch_that_one_node_missed() {
+    let (world, daemon) = start(Redis::cluster(), "dev");
+    let node = |key: &str| world.redis.primary_of(key);
+    let others = [node("global:config").port(), node("dev:walcache:state").port()];
+    let id = (1..=60).find(|id| !others.contains(&node(&format!("dev:config.part.{id}")).port())).unwrap().to_string();
+    let full = node(&format!("dev:config.part.{id}"));
+    full.run(&["CONFIG", "SET", "maxmemory", "1"]);
+    world.sql(CHANGE);
+    eventually("the refusal", || holds(daemon.log(), |log| log.contains("maxmemory")));
+    // After a restart it is rebuilt from the rows, so it must never be ahead of them.
+    assert_eq!(Some(world.global()["part"][&id].take()), world.row("part", &id));
+    full.run(&["CONFIG", "SET", "maxmemory", "0"]);
+    settles(&world);
 }
 
 #[test]

@@ -116,7 +116,12 @@ impl Server {
     }
 
     pub fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
-        self.with(|connection| redis::cmd(words[0]).arg(&words[1..]).query(connection))
+        self.insist(|connection| redis::cmd(words[0]).arg(&words[1..]).query(connection))
+    }
+
+    /// A sentinel closes the connections of a server whose role it changes, so one that was dropped gets a second try.
+    fn insist<T>(&self, action: impl Fn(&mut Connection) -> RedisResult<T>) -> RedisResult<T> {
+        self.with(&action).or_else(|error| if error.is_connection_dropped() { self.with(&action) } else { Err(error) })
     }
 
     #[track_caller]
@@ -137,8 +142,8 @@ impl Server {
 
     /// This server's keys that start with `start`, some perhaps twice.
     pub fn scan(&self, start: &str) -> RedisResult<Vec<String>> {
-        let options = redis::ScanOptions::default().with_count(10_000);
-        let mut keys: Vec<String> = self.with(|connection| connection.scan_options(options)?.collect())?;
+        let options = || redis::ScanOptions::default().with_count(10_000);
+        let mut keys: Vec<String> = self.insist(|connection| connection.scan_options(options())?.collect())?;
         keys.retain(|key| key.starts_with(start));
         Ok(keys)
     }

@@ -3,7 +3,7 @@
 use postgres_protocol::escape::escape_literal;
 use serde_json::Value;
 
-use super::{Http, Oracle, Outcome, Postgres, Process, Redis, Subscriber, Walcache, equal, eventually, holds};
+use super::{Http, Oracle, Outcome, Postgres, Process, Redis, Server, Subscriber, Walcache, equal, eventually, holds};
 
 pub struct World {
     pub postgres: Postgres,
@@ -140,8 +140,11 @@ impl World {
     #[track_caller]
     pub fn force_sync(&self, cache: &str) {
         let channel = self.walcache.key("config.sync.force");
+        // Each node of a cluster counts only its own listeners.
+        let listeners = |server: &Server| server.command::<(String, u32)>(&["PUBSUB", "NUMSUB", &channel]).1;
         eventually("a listener", || {
-            holds(self.redis.command::<u32>(&["PUBLISH", &channel, cache]), |heard| *heard > 0)
+            holds(self.redis.primaries().into_iter().map(listeners).sum::<u32>(), |count| *count > 0)
         });
+        self.redis.run(&["PUBLISH", &channel, cache]);
     }
 }

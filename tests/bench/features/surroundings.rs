@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{SAMPLES, cache, change_ms, command_ms, figure, items, oracle, register, stalls, until_applied};
 use crate::report::Figure;
 use crate::support::{Oracle, World};
-use crate::usage::cpu_seconds;
+use crate::usage::total_cpu_seconds;
 use crate::workload::{self, TABLE};
 
 /// Updates spread over the first `rows` rows, which take turns at making a row longer and shorter.
@@ -54,11 +54,11 @@ pub fn idle(world: &World, caches: u64) -> Vec<Figure> {
     cache(world, &oracles.iter().map(|oracle| (oracle.cache.as_str(), oracle)).collect::<Vec<_>>());
     until_applied(world);
     let pids = crate::usage::pids(world, &daemon);
-    let before = pids.map(cpu_seconds);
+    let before = pids.each_ref().map(|pids| total_cpu_seconds(pids));
     std::thread::sleep(WATCHED);
-    let shares = ["own % of a core", "Postgres %", "Redis %"].into_iter().zip(pids).zip(before);
-    let share = |((name, pid), before): (_, Option<f64>)| {
-        Some(figure(name, (cpu_seconds(pid)? - before?) * 100.0 / WATCHED.as_secs_f64()))
+    let shares = ["own % of a core", "Postgres %", "Redis %"].into_iter().zip(&pids).zip(before);
+    let share = |((name, pids), before): ((_, &Vec<u32>), Option<f64>)| {
+        Some(figure(name, (total_cpu_seconds(pids)? - before?) * 100.0 / WATCHED.as_secs_f64()))
     };
     let figures = shares.filter_map(share).collect();
     oracles.iter().take(10).for_each(|oracle| world.compare(oracle).unwrap());

@@ -12,7 +12,6 @@ const ANYWHERE: &[Fault] = &[
     faults::KILL,
     faults::TERMINATE,
     faults::KILL_MID_SYNC,
-    faults::FROZEN_LEADER,
     faults::KEY_DELETED,
     faults::WRONG_TYPE,
     faults::FOREIGN_GLOBAL,
@@ -37,6 +36,8 @@ const CRASH: Fault = fault("a primary dies with the last writes", Harm::Loss, |r
     rig.pause();
     redis.rejoin(primary);
 });
+/// On a cluster, what it was about to write outside the checkpoint's slot still lands, and is healed.
+const LATE_LEADER: Fault = Fault { harm: Harm::Loss, ..faults::FROZEN_LEADER };
 const FLUSH: Fault = fault("a primary is flushed", Harm::Loss, |rig| victim(rig).run(&["FLUSHALL"]));
 const RESHARD: Fault = fault("a reshard", Harm::Gap, |rig| {
     let redis = &rig.world.redis;
@@ -76,15 +77,15 @@ fn survives(redis: Redis, prefix: &str, own: &[Fault]) {
 
 #[test]
 fn on_sentinel() {
-    survives(Redis::sentinel_set(), "", &[FAILOVER, CRASH, FLUSH]);
+    survives(Redis::sentinel_set(), "", &[FAILOVER, CRASH, FLUSH, faults::FROZEN_LEADER]);
 }
 
 #[test]
 fn on_a_cluster_with_a_hash_tag() {
-    survives(Redis::cluster(), "{dev}", &[RESHARD, NODE_FAILOVER, CRASH, FLUSH]);
+    survives(Redis::cluster(), "{dev}", &[RESHARD, NODE_FAILOVER, CRASH, FLUSH, LATE_LEADER]);
 }
 
 #[test]
 fn on_a_cluster() {
-    survives(Redis::cluster(), "dev", &[RESHARD, NODE_FAILOVER, CRASH, FLUSH]);
+    survives(Redis::cluster(), "dev", &[RESHARD, NODE_FAILOVER, CRASH, FLUSH, LATE_LEADER]);
 }

@@ -45,7 +45,7 @@ pub fn heading(world: &World, runs: usize) -> String {
     format!(
         "PostgreSQL {} with fsync off, Redis {}, over loopback TCP on {} shared cores.\n\
          Median (lowest to highest) of {runs}. `lean` is walcache without events or global:config, which the peers \
-         lack too, and `defaults` is walcache with both.",
+         lack too, `defaults` is walcache with both, and `cluster` is `lean` on three primaries.",
         world.postgres.value("SHOW server_version"),
         redis.get::<String>("redis_version").unwrap_or_default(),
         std::thread::available_parallelism().map_or(1, usize::from),

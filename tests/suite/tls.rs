@@ -6,7 +6,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::fixtures::{MACHINE, machine};
-use crate::support::{Port, Postgres, Redis, World, scratch_dir};
+use crate::support::{Port, Postgres, Redis, Server, World, scratch_dir};
 
 /// `ca` signs `server`, for localhost, and the client `app`. `other` is an unrelated CA.
 struct Certificates(TempDir);
@@ -123,15 +123,42 @@ fn both_servers_work_over_unix_sockets() {
     mirrors(&world.with("DATABASE_URL", &url).with("REDIS_URL", &format!("redis+unix://{socket}?db=0")));
 }
 
+/// Lines of Redis's configuration.
+fn redis_tls(certificates: &Certificates, port: &Port) -> String {
+    let files = "tls-cert-file $/server.crt\ntls-key-file $/server.key\ntls-ca-cert-file $/ca.crt";
+    certificates.fill(&format!("tls-port {}\n{files}\n", port.number))
+}
+
+fn world_with_rediss(certificates: &Certificates, port: &Port) -> World {
+    let settings = redis_tls(certificates, port);
+    let pairs = settings.lines().filter_map(|line| line.split_once(' '));
+    let arguments: Vec<_> = pairs.flat_map(|(name, value)| [format!("--{name}"), value.into()]).collect();
+    World::on(Postgres::new(&[]), Redis::new(&arguments.iter().map(String::as_str).collect::<Vec<_>>()))
+}
+
+#[test]
+fn a_sentinel_and_its_primary_are_reached_over_tls() {
+    let (certificates, port, sentinel_port) = (Certificates::new(), Port::reserve(), Port::reserve());
+    let world = world_with_rediss(&certificates, &port);
+    let config = format!(
+        "{}tls-replication yes
+         sentinel resolve-hostnames yes
+         sentinel announce-hostnames yes
+         sentinel monitor main localhost {} 1\n",
+        redis_tls(&certificates, &sentinel_port),
+        port.number
+    );
+    let _sentinel = Server::configured(Port::reserve(), &["--sentinel"], None, Some(&config));
+    let url = |query| certificates.fill(&format!("rediss+sentinel://localhost:{}/main?{query}", sentinel_port.number));
+    connects(&world, "--redis-url", &url("sslrootcert=$/other.crt"), Some("sslrootcert"));
+    world.sql(MACHINE);
+    mirrors(&world.with("REDIS_URL", &url("sslrootcert=$/ca.crt&sslcert=$/app.crt&sslkey=$/app.key")));
+}
+
 #[test]
 fn rediss_verifies_the_server_and_presents_a_certificate() {
     let (certificates, port) = (Certificates::new(), Port::reserve());
-    let arguments = format!(
-        "--tls-port {} --tls-cert-file $/server.crt --tls-key-file $/server.key --tls-ca-cert-file $/ca.crt",
-        port.number
-    );
-    let arguments: Vec<_> = arguments.split(' ').map(|word| certificates.fill(word)).collect();
-    let world = World::on(Postgres::new(&[]), Redis::new(&arguments.iter().map(String::as_str).collect::<Vec<_>>()));
+    let world = world_with_rediss(&certificates, &port);
     let url = |host, query| certificates.fill(&format!("rediss://{host}:{}{query}", port.number));
     let complete = "?sslrootcert=$/ca.crt&sslcert=$/app.crt&sslkey=$/app.key";
     for (host, query, refusal) in [

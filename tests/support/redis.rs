@@ -28,12 +28,7 @@ impl Server {
     }
 
     /// `config` is the content of a configuration file, which a sentinel cannot do without.
-    pub(super) fn configured(
-        port: Port,
-        arguments: &[&str],
-        password: Option<&'static str>,
-        config: Option<&str>,
-    ) -> Self {
+    pub fn configured(port: Port, arguments: &[&str], password: Option<&'static str>, config: Option<&str>) -> Self {
         let server = Self {
             session: Mutex::default(),
             process: Mutex::default(),

@@ -28,9 +28,6 @@ impl Counts {
         let spaces: Vec<_> = state.records.keys().map(|id| reader.keys.space(id.clone())).collect();
         let mut blank = HashMap::new();
         for (space, found) in spaces.iter().zip(reader.counts(&spaces).await?) {
-            if !reader.is_atomic() && reader.lacks_rows(space).await? {
-                damage.report(&space.id);
-            }
             match state.counts.get(&space.id) {
                 Some(&stored) if stored != found => damage.report(&space.id),
                 Some(_) => {}

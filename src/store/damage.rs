@@ -30,14 +30,8 @@ struct Watched {
     caches: HashMap<CacheId, bool>,
     damaged: Vec<CacheId>,
     muted_until: Option<Instant>,
-    beyond_watch: Option<Unwatched>,
-}
-
-/// What `WATCH` notices on a single server, and only tracking on a cluster.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Unwatched {
-    Global,
-    Flush,
+    /// What `WATCH` says on a single server, and only tracking on a cluster.
+    global_touched: bool,
 }
 
 impl Damage {
@@ -68,12 +62,12 @@ impl Damage {
     pub fn on_push(&self, keys: &Keys, push: &PushInfo) {
         let changed = match (&push.kind, push.data.first()) {
             (PushKind::Invalidate, Some(Value::Array(changed))) => changed,
-            (PushKind::Invalidate, _) => return self.0.lock().beyond_watch = Some(Unwatched::Flush),
+            (PushKind::Invalidate, _) => return self.0.lock().global_touched = true,
             _ => return,
         };
         for key in changed.iter().filter_map(|key| if let Value::BulkString(key) = key { Some(key) } else { None }) {
             if keys.global.as_ref().is_some_and(|global| global.as_bytes() == key) {
-                self.0.lock().beyond_watch.get_or_insert(Unwatched::Global);
+                self.0.lock().global_touched = true;
             }
             let field = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(&keys.own("")));
             let hash = field.and_then(|field| CacheId::from_field(field.strip_prefix("rows:").unwrap_or(field)));
@@ -81,8 +75,8 @@ impl Damage {
         }
     }
 
-    pub fn take_unwatched(&self) -> Option<Unwatched> {
-        self.0.lock().beyond_watch.take()
+    pub fn take_global_touched(&self) -> bool {
+        std::mem::take(&mut self.0.lock().global_touched)
     }
 
     pub fn watch(&self, id: &CacheId) {

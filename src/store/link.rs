@@ -25,7 +25,7 @@ pub(super) struct Link {
     /// The server of the state hash.
     pub home: Node,
     pub cluster: Option<Arc<Cluster>>,
-    witness: Option<Arc<Witness>>,
+    pub witness: Option<Arc<Witness>>,
 }
 
 fn alone(command: &Cmd) -> Pipeline {

@@ -241,11 +241,18 @@ impl Reader {
         !self.link.is_spread()
     }
 
-    /// Whether some rows of a sample are gone, as after the loss of one node.
-    pub(super) async fn lacks_rows(&self, space: &Space) -> Result<bool> {
-        let ids: Vec<Vec<u8>> = or_empty(self.link.ask(cmd("SRANDMEMBER").arg(&space.index).arg(100)).await)?;
-        let exists: Vec<_> = ids.iter().map(|id| cmd("EXISTS").arg(space.row_key(id)).take()).collect();
-        Ok(self.each(exists.into_iter(), 0).await?.contains(&Value::Int(0)))
+    /// Names the servers that the keys are spread over, and changes when one restarts or is flushed.
+    pub(super) async fn spread_over(&self) -> Result<String> {
+        let mut names = Vec::new();
+        for node in if self.link.is_spread() { self.link.nodes() } else { Vec::new() } {
+            let (server, commands) = tokio::try_join!(info(&node, "server"), info(&node, "commandstats"))?;
+            let calls =
+                |command| commands.get::<String>(command).and_then(|line| Some(line.split_once(',')?.0.to_owned()));
+            let parts = [server.get("run_id"), calls("cmdstat_flushall"), calls("cmdstat_flushdb")];
+            names.push(parts.map(Option::unwrap_or_default).join("/"));
+        }
+        names.sort();
+        Ok(names.join(" "))
     }
 
     /// Whether a running walcache uses the same prefix in another database of this server.

@@ -17,6 +17,7 @@ pub(super) struct Witness {
     sentinel: Node,
     name: String,
     primary: (String, u16),
+    has_quorum: bool,
 }
 
 impl Witness {
@@ -28,8 +29,16 @@ impl Witness {
         })
     }
 
+    /// A sentinel that is cut off from the others may not have heard of a failover.
+    async fn has_quorum(sentinel: &Node, name: &str) -> bool {
+        sentinel.ask::<()>(cmd("SENTINEL").arg("CKQUORUM").arg(name)).await.is_ok()
+    }
+
     /// A primary that is cut off from the sentinels goes on taking writes, so only they can tell.
     pub async fn check(&self) -> Result<()> {
+        if self.has_quorum && !Self::has_quorum(&self.sentinel, &self.name).await {
+            return Err(Error::busy("the sentinel has lost touch with the others"));
+        }
         match Self::ask(&self.sentinel, &self.name).await? == self.primary {
             true => Ok(()),
             false => Err(Error::busy("the sentinels have chosen another primary")),
@@ -46,24 +55,29 @@ impl Address {
             // The URL's node of a cluster may be the one that is down.
             None => [self.info.addr().clone()].into_iter().chain(self.known_nodes.lock().clone()).collect(),
         };
-        let mut first_error = None;
+        let (mut first_error, mut doubtful) = (None, None);
         for seed in seeds {
             let connected = match &self.sentinels {
                 Some(sentinels) => self.through_sentinel(sentinels, seed, &on_push).await,
                 None => self.through_node(seed, &on_push).await,
             };
             match connected {
+                // It does only if no sentinel has a quorum, when none can start a failover either.
+                Ok(link) if link.witness.as_ref().is_some_and(|witness| !witness.has_quorum) => {
+                    doubtful = doubtful.or(Some(link))
+                }
                 Ok(link) => return Ok(link),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        Err(first_error.unwrap_or_else(|| Error::session("the Redis URL names no host")))
+        doubtful.ok_or_else(|| first_error.unwrap_or_else(|| Error::session("the Redis URL names no host")))
     }
 
     async fn through_sentinel(&self, sentinels: &Sentinels, seed: ConnectionAddr, on_push: &OnPush) -> Result<Link> {
         let login = self.info.clone().set_addr(seed).set_redis_settings(sentinels.login.clone());
         let sentinel = self.open(login, Arc::new(drop)).await?;
         let primary = Witness::ask(&sentinel, &sentinels.name).await?;
+        let has_quorum = Witness::has_quorum(&sentinel, &sentinels.name).await;
         let node = self.open(self.info.clone().set_addr(self.at(&primary.0, primary.1)), on_push.clone()).await;
         // The sentinels are about to choose another, so this is no mistake in the settings.
         let node =
@@ -77,7 +91,9 @@ impl Address {
             .transpose()?
             .as_deref()
         {
-            Some("master") => Ok(Link::single(node, Some(Witness { sentinel, name: sentinels.name.clone(), primary }))),
+            Some("master") => {
+                Ok(Link::single(node, Some(Witness { sentinel, name: sentinels.name.clone(), primary, has_quorum })))
+            }
             _ => Err(Error::busy("the server that the sentinel names is not a primary")),
         }
     }

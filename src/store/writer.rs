@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use super::aliases::Aliases;
 use super::batch::{Batch, Milestone, Outcome};
 use super::counts::{Counts, count_field};
-use super::damage::{Damage, Unwatched};
+use super::damage::Damage;
 use super::difference::Difference;
 use super::events::Events;
 use super::global::Global;
@@ -83,12 +83,11 @@ impl Writer {
         let mut state = reader.state_from(parse(replies.into_iter().flatten().next().unwrap_or_default()))?;
         // Spread keys cannot be replayed onto: some may be newer than the checkpoint, after a batch that was cut short,
         // or older, on a replica that has taken over. Skipping to the present and syncing takes no row backwards.
-        let mut nodes =
-            if link.is_spread() { reader.info_of_each::<String>("server", "run_id").await? } else { Vec::new() };
-        nodes.sort();
-        let nodes = nodes.join(" ");
+        let nodes = reader.spread_over().await?;
         if state.checkpoint.take_if(|_| state.nodes != nodes).is_some() {
-            tracing::warn!("the checkpoint no longer holds: a batch reached only some nodes, or the primaries changed");
+            tracing::warn!(
+                "the checkpoint no longer holds: a batch reached only some nodes, or a primary was replaced or flushed"
+            );
         }
         state.records.keys().for_each(|id| damage.watch(id));
         let mut writer = Self {
@@ -241,13 +240,13 @@ impl Writer {
 
     /// Does on a cluster what `WATCH` and `MULTI` do on a single server, as far as that can be done.
     async fn guard_cluster(&mut self, batch: &Batch) -> Result<()> {
-        let unwatched = self.damage.take_unwatched();
-        if unwatched == Some(Unwatched::Flush) && self.link.is_spread() {
-            self.damage.report_all();
+        if batch.housekeeping && self.reader.spread_over().await? != self.nodes {
+            return Err(Error::busy("a node of the Redis cluster was flushed"));
         }
+        let touched = self.damage.take_global_touched();
         if let Some(global) = &mut self.global {
             let length = async || or_empty(self.link.ask::<usize>(cmd("STRLEN").arg(&global.key)).await);
-            if unwatched.is_some() || batch.housekeeping && length().await? != global.stored_len() {
+            if touched || batch.housekeeping && length().await? != global.stored_len() {
                 global.read_foreign().await?;
             }
         }

@@ -33,12 +33,16 @@ pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
 
 /// The daemon's own word, or else what it last stored.
 pub(super) async fn fetch(config: &Config, reader: &Reader) -> Result<Status> {
-    if let Some(status) = requests::ask(config, reader, Request::Status, Duration::from_secs(3)).await? {
-        return Ok(status);
-    }
+    let phase = match requests::ask(config, reader, Request::Status, Duration::from_secs(3)).await {
+        Ok(Some(status)) => return Ok(status),
+        Ok(None) => Phase::Stopped,
+        // The daemon is there, but from version 8 on a full Redis refuses the subscription for its answer.
+        Err(error) if error.is("OOM") => Phase::Down(error.to_string()),
+        Err(error) => return Err(error),
+    };
     let (board, state) = (Board::new(config), reader.state().await?);
     board.load(&state, reader.is_atomic());
-    board.set_phase(Phase::Stopped);
+    board.set_phase(phase);
     let spaces: Vec<_> = state.records.keys().map(|id| config.keys.space(id.clone())).collect();
     spaces.iter().zip(reader.counts(&spaces).await?).for_each(|(space, rows)| board.set_rows(&space.id, rows));
     let slot = async {

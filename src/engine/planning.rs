@@ -42,6 +42,8 @@ pub(super) struct Planner {
     /// The names of those that have an alias.
     aliased: Vec<String>,
     marks: Marks,
+    /// Some plan is older than `marks`: the catalog changed after it was made, while others were.
+    is_outdated: bool,
     publication: Publication,
     members: Members,
     /// Tables that could not be published, and when that was last tried.
@@ -62,6 +64,7 @@ impl Planner {
             entries,
             aliased: Vec::new(),
             marks,
+            is_outdated: false,
             publication,
             members,
             unpublished,
@@ -105,7 +108,9 @@ impl Planner {
     }
 
     fn is_unfinished(&self) -> bool {
-        self.entries.values().any(|entry| entry.inspected.is_err()) || !self.unpublished.0.is_empty()
+        self.is_outdated
+            || self.entries.values().any(|entry| entry.inspected.is_err())
+            || !self.unpublished.0.is_empty()
     }
 
     /// Says whether it got a look.
@@ -170,7 +175,8 @@ impl Planner {
             self.publication = self.find_publication(worker).await?;
             self.members = self.publication.members(worker, &tables).await?;
         }
-        self.marks = marks;
+        let is_outdated = self.inspected().any(|inspected| has_moved(inspected, &marks, |_| true));
+        (self.marks, self.is_outdated) = (marks, is_outdated);
         let plans = self.compose(refusals);
         let summary = plans.summary();
         Ok((std::mem::replace(&mut self.sent, summary) != summary).then_some(plans))
@@ -221,12 +227,8 @@ impl Planner {
 
     /// Plans what is new, has failed before, or rests on something that changed. Says whether any plan changed.
     async fn inspect(&mut self, marks: &Marks, via_root: bool, all: bool) -> Result<bool> {
-        let moved = |inspected: &Inspected, counts: &dyn Fn(Oid) -> bool| {
-            let structure = |oid| marks.get(oid).map(|mark| mark.structure);
-            inspected.marks.iter().any(|(oid, mark)| counts(*oid) && structure(oid) != Some(mark.structure))
-        };
         let is_due = |entry: &&mut Entry| match &entry.inspected {
-            Ok(inspected) => all || moved(inspected, &|_| true),
+            Ok(inspected) => all || has_moved(inspected, marks, |_| true),
             Err(error) => error.scope == Scope::Busy || entry.retry_at <= Instant::now(),
         };
         let due: Vec<_> = self.entries.values_mut().filter(is_due).collect();
@@ -239,7 +241,9 @@ impl Planner {
                 (_, Err(error)) if error.scope == Scope::Session => return Err(error),
                 // What has changed does not bear on its rows. It can go on until the lock is gone.
                 (Ok(old), Err(error))
-                    if error.scope == Scope::Busy && !all && !moved(old, &|oid| old.plan.rests_on.contains(&oid)) => {}
+                    if error.scope == Scope::Busy
+                        && !all
+                        && !has_moved(old, marks, |oid| old.plan.rests_on.contains(&oid)) => {}
                 (old, outcome) => {
                     let kind = |inspected: &Result<Inspected>| inspected.as_ref().err().map(|error| error.scope);
                     changed |= old.is_ok() || kind(old) != kind(&outcome);
@@ -376,6 +380,12 @@ impl Planner {
         };
         self.annotate_after = Instant::now() + pause;
     }
+}
+
+/// Whether an object that `counts` has changed since it was inspected.
+fn has_moved(inspected: &Inspected, marks: &Marks, counts: impl Fn(Oid) -> bool) -> bool {
+    let structure = |oid| marks.get(oid).map(|mark| mark.structure);
+    inspected.marks.iter().any(|(oid, mark)| counts(*oid) && structure(oid) != Some(mark.structure))
 }
 
 async fn inspect_one(context: &Context, registration: &Registration, via_root: bool) -> Result<Inspected> {

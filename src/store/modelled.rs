@@ -22,11 +22,14 @@ pub(crate) struct Misfit {
     pub id: Option<Vec<u8>>,
 }
 
+/// An id, with its score if it has one.
+type Member<'a> = (&'a [u8], Option<f64>);
+
 /// The commands for a change's entries, gathered by key.
 #[derive(Default)]
 pub(super) struct EntryWrites<'a> {
-    /// By command and key: the ids, each with its score if it has one.
-    members: HashMap<(&'static str, Vec<u8>), Vec<(&'a [u8], Option<f64>)>>,
+    /// By command and key.
+    members: HashMap<(&'static str, Vec<u8>), Vec<Member<'a>>>,
     deleted: Vec<Vec<u8>>,
 }
 

@@ -1,5 +1,6 @@
 //! Finds the servers behind a URL: the one that it names, the primary that sentinels name, or all of a cluster's.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 
@@ -100,10 +101,11 @@ impl Address {
 
     async fn through_node(&self, seed: ConnectionAddr, on_push: &OnPush) -> Result<Link> {
         let node = self.open(self.info.clone().set_addr(seed.clone()), on_push.clone()).await?;
-        let ranges = match node.ask::<Vec<Vec<Value>>>(cmd("CLUSTER").arg("SLOTS")).await {
-            Err(error) if error.is("ERR") || error.is("NOPERM") => return Ok(Link::single(node, None)),
-            ranges => ranges?,
-        };
+        let about: HashMap<String, Value> = node.ask(&cmd("HELLO")).await?;
+        if about.get("mode") != Some(&Value::BulkString(b"cluster".into())) {
+            return Ok(Link::single(node, None));
+        }
+        let ranges: Vec<Vec<Value>> = node.ask(cmd("CLUSTER").arg("SLOTS")).await?;
         let (mut primaries, mut everyone, mut owners) = (Vec::new(), Vec::new(), vec![None; SLOTS]);
         for range in ranges {
             let number = |position: usize| parse::<usize>(range.get(position).cloned().unwrap_or_default());

@@ -2,7 +2,7 @@
 
 use crate::every_mode::{both_modes, every_mode};
 use crate::fixtures::{LINE, line};
-use crate::support::{Oracle, Process, World, eventually};
+use crate::support::{Oracle, Process, World, equal, eventually};
 
 const ITEM: &str = "
     CREATE TYPE mood AS ENUM ('calm', 'busy');
@@ -187,4 +187,25 @@ fn the_registry_is_dropped_and_recreated() {
     world.settles(&line());
     world.recovers("machine", &every_mode()[..2]);
     world.settles(&Oracle::table("kv_cache_table"));
+}
+
+#[test]
+fn a_change_just_after_its_table_was_planned_is_not_missed() {
+    let (world, first) = (World::new(), Oracle::table("a"));
+    let tables = "CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE z (LIKE a INCLUDING ALL); INSERT INTO a VALUES (1, 1)";
+    let daemon = world.mirror(tables, &[first.clone(), Oracle::table("z")]);
+    // A later write to the registry would make it look again.
+    let noted = "SELECT count(*) FROM kv_cache_table WHERE sync_state = 'live'";
+    eventually("the states to be noted", || equal(world.postgres.value(noted), "2"));
+    daemon.terminate();
+    // Planning has done `a`, and cannot end while it waits for `z`.
+    let mut gate = world.postgres.connect();
+    gate.batch_execute("BEGIN; LOCK z").unwrap();
+    let mut daemon = world.walcache.spawn(&["run"]);
+    let only_z_is_left = "SELECT count(*) FILTER (WHERE wait_event_type = 'Lock') = 1
+                             AND count(*) FILTER (WHERE state <> 'idle' OR state_change > now() - interval '20 ms') = 1
+                          FROM pg_stat_activity WHERE application_name LIKE 'walcache%' AND backend_type = 'client backend'";
+    daemon.wait_until("planning to wait", || equal(world.postgres.value(only_z_is_left), "t"));
+    gate.batch_execute("ALTER TABLE a DROP n, ADD n int DEFAULT 2; COMMIT").unwrap();
+    world.converges(&first);
 }

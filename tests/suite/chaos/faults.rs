@@ -130,7 +130,7 @@ fn with_filler(redis: &Redis, count: usize, bytes: usize, action: impl FnOnce())
 
 fn loading(rig: &mut Rig) {
     let redis = &rig.world.redis;
-    with_filler(redis, 3000, 10, || {
+    with_filler(redis, 3000, 10_000, || {
         redis.run(&["SAVE"]);
         redis.restart();
     });
@@ -138,6 +138,8 @@ fn loading(rig: &mut Rig) {
 
 fn out_of_memory(rig: &mut Rig) {
     rig.world.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
+    // `status` may meet the full Redis before the daemon does.
+    rig.noticed("maxmemory");
     rig.outage();
     rig.world.redis.run(&["CONFIG", "SET", "maxmemory", "0"]);
 }

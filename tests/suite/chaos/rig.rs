@@ -14,8 +14,8 @@ use crate::support::{
     DEADLINE, Postgres, Process, Proxy, Redis, Signal, Walcache, World, eventually, eventually_within, holds,
 };
 
-/// Redis loads a dump slowly, and answers `LOADING` meanwhile.
-const REDIS_ARGUMENTS: &[&str] = &["--key-load-delay", "300", "--loading-process-events-interval-bytes", "1024"];
+/// Redis loads a dump slowly, and answers `LOADING` after each 2 MB of it.
+const REDIS_ARGUMENTS: &[&str] = &["--key-load-delay", "300", "--rdbcompression", "no"];
 /// How long `status` may say `live` of a cache that differs: the 5 s that a repair may take to start, and some slack.
 const LIVE_WHILE_WRONG: Duration = Duration::from_secs(8);
 
@@ -175,6 +175,13 @@ impl Rig<'_> {
             eventually("status to show the outage", none_live);
         }
         self.pause();
+    }
+
+    /// Lets a fault last until the daemon has logged it.
+    pub fn noticed(&self, logged: &str) {
+        if self.patient {
+            eventually(logged, || holds(self.daemon.log(), |log| log.contains(logged)));
+        }
     }
 
     /// Runs SQL that may lose a race or a deadlock.

@@ -55,10 +55,11 @@ fn it_shows_each_cache_and_keeps_names_and_errors_as_text() {
         "<b>Fix: </b>write the value in its place",
         &format!("<code>{AS_TEXT}</code>: the query returns this id more than once"),
         "First fill: ",
-        "0/s",
+        // Any rate: the states that walcache writes to the registry come back as rows while the page polls.
+        "/s</div>",
         "<polyline points=\"9",
     ] {
         assert!(shown.contains(expected), "no {expected:?} in {shown}");
     }
-    assert!(!shown.contains("<img"), "{shown}");
+    assert!(!shown.contains("<img") && !shown.contains("NaN"), "{shown}");
 }

@@ -37,6 +37,7 @@ pub mod pgoutput;
 mod pipeline;
 #[doc(hidden)]
 pub mod plan;
+mod position;
 mod postgres;
 mod settings;
 mod store;

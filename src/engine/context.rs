@@ -6,11 +6,11 @@ use std::time::Duration;
 use pgwire_replication::Lsn;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 
-use super::barriers::{Barrier, Until};
-use super::survey::Survey;
-use super::sync_queue::Briefing;
-use super::wanted::Plans;
-use super::workers::Workers;
+use super::cache::sync_queue::Briefing;
+use super::jobs::survey::Survey;
+use super::jobs::workers::Workers;
+use super::mirror::barriers::{Barrier, Until};
+use super::planning::wanted::Plans;
 use crate::error::{Error, Result};
 use crate::observe::Board;
 use crate::postgres::Snapshot;

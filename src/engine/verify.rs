@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::collect::Collector;
-use super::requests::{self, Request};
+use super::daemon::requests::{self, Request};
+use super::jobs::collect::Collector;
 use crate::error::{Error, Result};
 use crate::pgoutput::Decoder;
 use crate::plan::{Plan, fingerprint};

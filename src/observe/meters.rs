@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
-use super::Point;
+use crate::position::Point;
 use crate::store::{CacheId, Change, Written};
 
 const SECONDS: &[f64] =

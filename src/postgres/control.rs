@@ -10,7 +10,7 @@ use tokio_postgres::{Client, Statement};
 use super::provider::Provider;
 use super::{Connection, Snapshot, parse_lsn, promptly};
 use crate::error::{Error, Result};
-use crate::observe::now_micros;
+use crate::position::now_micros;
 use crate::settings::Config;
 
 /// What the server says of itself and of the slot, at one moment.

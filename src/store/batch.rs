@@ -8,7 +8,7 @@ use super::keys::{CacheId, Space};
 use super::modelled::Misfit;
 use super::rows::Rows;
 use super::state::{Checkpoint, Record, Refusals};
-use crate::observe::Point;
+use crate::position::Point;
 
 /// All that goes into one `EXEC`.
 #[derive(Default)]

@@ -2,11 +2,11 @@
 
 use redis::cmd;
 
-use super::address::Address;
-use super::damage::Damage;
+use super::connection::address::Address;
+use super::connection::link::Link;
 use super::keys::{Keys, starting_with};
-use super::link::Link;
 use super::reader::Reader;
+use super::writer::damage::Damage;
 use crate::error::{Error, Result};
 use crate::finding::Finding;
 

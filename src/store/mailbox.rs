@@ -5,9 +5,9 @@ use std::time::Duration;
 use redis::{PushKind, Value, cmd};
 use tokio::sync::mpsc;
 
-use super::address::Address;
+use super::connection::address::Address;
+use super::connection::link::Link;
 use super::keys::Keys;
-use super::link::Link;
 use crate::error::{Error, Result};
 
 pub(crate) enum Letter {

@@ -1,34 +1,24 @@
-//! Everything that talks to Redis: key names, the commit, the checkpoint and `global:config`.
+//! Everything that talks to Redis.
+//!
+//! A [`Batch`] goes to the [`Writer`], which turns it into one transaction on a [`connection`]. The [`Reader`] serves
+//! everyone else. [`keys`], [`rows`], [`state`] and [`document`] say what is stored, and do no I/O.
 
-mod address;
-mod aliases;
 mod batch;
 mod checkup;
-mod counts;
-mod damage;
-mod difference;
+mod connection;
 mod document;
-mod events;
-mod global;
 mod keys;
-mod leases;
-mod link;
 mod mailbox;
 mod modelled;
-mod neighbours;
 mod reader;
-mod routing;
 mod rows;
 mod scratch;
 mod state;
-mod topology;
-mod transaction;
 mod writer;
 
-pub(crate) use self::address::Address;
 pub(crate) use self::batch::{Batch, Change, Lease, Milestone, Outcome, Written};
 pub(crate) use self::checkup::check;
-pub use self::events::Events;
+pub(crate) use self::connection::address::Address;
 pub(crate) use self::keys::{CacheId, Keys, Space};
 pub(crate) use self::mailbox::{Letter, Mailbox};
 pub(crate) use self::modelled::Misfit;
@@ -38,3 +28,4 @@ pub(crate) use self::scratch::Subscription;
 pub use self::state::DeadLetter;
 pub(crate) use self::state::{Checkpoint, Origin, Record, Refusals, State};
 pub(crate) use self::writer::Writer;
+pub use self::writer::events::Events;

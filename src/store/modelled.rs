@@ -7,11 +7,11 @@ use hashbrown::HashMap;
 use redis::{Cmd, Value, cmd};
 
 use super::batch::Change;
+use super::connection::link::{or_empty, parse};
+use super::connection::transaction::Transaction;
 use super::keys::Space;
-use super::link::{or_empty, parse};
 use super::reader::{PAGE, Reader};
 use super::rows::{Op, Row};
-use super::transaction::Transaction;
 use crate::error::Result;
 use crate::plan::{Effect, Entry, Fields, Format};
 

@@ -2,9 +2,9 @@
 
 use redis::{Pipeline, PushKind, Value};
 
-use super::address::Address;
+use super::connection::address::Address;
+use super::connection::link::{Link, parse};
 use super::keys::{CacheId, Keys, starting_with};
-use super::link::{Link, parse};
 use super::reader::Reader;
 use crate::error::Result;
 

@@ -7,8 +7,8 @@ use pgwire_replication::Lsn;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::counts::count_field;
 use super::keys::CacheId;
+use super::writer::counts::count_field;
 use crate::error::{Error, Result};
 use crate::plan::Mode;
 

@@ -1,0 +1,78 @@
+//! Renders a query's result into chunks of rows, and sets aside those that cannot be cached.
+
+use std::collections::HashMap;
+
+use crate::engine::id_set::IdSet;
+use crate::pgoutput::Value;
+use crate::plan::{Shape, TooLarge};
+use crate::store::{Op, Row, Rows};
+
+pub(crate) const DUPLICATE: &str = "the query returns this id more than once";
+/// Starts the reason of a row whose own re-read fails.
+pub(crate) const DATA_ERROR: &str = "reading it fails: ";
+
+/// A result that weighs less lands in one `EXEC`.
+const CHUNK_WEIGHT: usize = 512 << 10;
+
+pub(crate) struct Collector<'a> {
+    shape: &'a Shape,
+    pub rows: Rows,
+    pub seen: IdSet,
+    /// Ids that came twice before. Each is held back to the end, so that it does not flicker into the cache.
+    suspects: HashMap<Vec<u8>, Option<Vec<u8>>>,
+    pub count: u64,
+    pub bytes: usize,
+    /// Rows with a NULL id.
+    pub skipped: u64,
+    id: Vec<u8>,
+    json: Vec<u8>,
+}
+
+impl<'a> Collector<'a> {
+    pub fn new(shape: &'a Shape, suspects: Vec<Vec<u8>>) -> Self {
+        let (rows, seen, id, json) = Default::default();
+        let suspects = suspects.into_iter().map(|id| (id, None)).collect();
+        Self { shape, rows, seen, suspects, count: 0, bytes: 0, skipped: 0, id, json }
+    }
+
+    pub fn add<'v>(&mut self, value: impl Fn(usize) -> Value<'v>) {
+        if self.shape.id(&value, &mut self.id).is_err() {
+            self.skipped += 1;
+            return;
+        }
+        let id = &self.id[..];
+        let suspect = if self.suspects.is_empty() { None } else { self.suspects.get_mut(id) };
+        if !self.seen.insert(id) {
+            suspect.map(Option::take);
+            return self.rows.put(Row::dead(id, DUPLICATE.as_bytes()));
+        }
+        self.count += 1;
+        match (self.shape.json(&value, &mut self.json), suspect) {
+            (Err(TooLarge), _) => self.rows.put(Row::dead(id, TooLarge::REASON)),
+            (Ok(_), Some(held)) => *held = Some(self.json.clone()),
+            (Ok(_), None) => {
+                self.bytes += self.json.len();
+                self.rows.put(Row { id, op: Op::Offer, json: &self.json });
+            }
+        }
+    }
+
+    /// Call it when the result has ended.
+    pub fn release_suspects(&mut self) {
+        for (id, json) in self.suspects.drain().filter_map(|(id, json)| Some((id, json?))) {
+            self.rows.put(Row { id: &id, op: Op::Offer, json: &json });
+        }
+    }
+
+    /// Deletes those of `ids` that the result did not have.
+    pub fn delete_unseen<'i>(&mut self, ids: impl IntoIterator<Item = &'i Vec<u8>>) {
+        ids.into_iter().filter(|id| !self.seen.contains(id)).for_each(|id| self.rows.put(Row::deleted(id)));
+    }
+
+    pub fn full_chunk(&mut self) -> Option<Rows> {
+        (self.rows.weight() >= CHUNK_WEIGHT).then(|| {
+            let next = Rows::sized_like(&self.rows);
+            std::mem::replace(&mut self.rows, next)
+        })
+    }
+}

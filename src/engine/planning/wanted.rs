@@ -1,0 +1,65 @@
+//! What the planner tells the pump.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::plan::catalog::Oid;
+use crate::plan::{Plan, Registration, fingerprint};
+use crate::store::{CacheId, Refusals};
+
+/// Every cache that should exist.
+pub(crate) struct Plans {
+    pub caches: Vec<Wanted>,
+    pub refusals: Refusals,
+    pub registry: Oid,
+}
+
+pub(crate) struct Wanted {
+    pub id: CacheId,
+    /// Of a link map, the default.
+    pub registration: Registration,
+    pub revision: u64,
+    pub refresh_every: Option<Duration>,
+    pub readiness: Readiness,
+}
+
+pub(crate) enum Readiness {
+    Ready {
+        plan: Arc<Plan>,
+        fingerprint: u64,
+    },
+    /// A lock is in the way.
+    Waiting,
+    Failed(String),
+}
+
+pub(crate) fn link_map_id(map: &Plan) -> CacheId {
+    CacheId::Links(fingerprint(&map.query))
+}
+
+impl Plans {
+    /// How often leases and rows with a TTL need a pulse.
+    pub fn pace(&self) -> Duration {
+        let ttl = |row: &Registration| Duration::from_secs(row.ttl_seconds.unwrap_or(u32::MAX).into());
+        let shortest =
+            self.caches.iter().map(|wanted| wanted.registration.max_staleness().min(ttl(&wanted.registration))).min();
+        (shortest.unwrap_or(Duration::MAX) / 5).clamp(Duration::from_millis(20), Duration::from_secs(1))
+    }
+
+    /// Differs whenever the pump has something to do.
+    pub fn summary(&self) -> u64 {
+        let caches: Vec<_> = self.caches.iter().map(Wanted::summary).collect();
+        fingerprint((caches, &self.refusals.names, &self.refusals.not_in_directus, self.registry))
+    }
+}
+
+impl Wanted {
+    fn summary(&self) -> u64 {
+        let readiness = match &self.readiness {
+            Readiness::Ready { fingerprint, .. } => (*fingerprint, None),
+            Readiness::Waiting => (0, None),
+            Readiness::Failed(error) => (0, Some(error)),
+        };
+        fingerprint((&self.id, &self.registration, self.revision, self.refresh_every, readiness))
+    }
+}

@@ -1,0 +1,197 @@
+//! Takes each command to the node of a cluster that has its key.
+//!
+//! The `redis` crate's cluster client sends a `MULTI` again when its reply is lost, and reconnects without a word,
+//! which loses `WATCH` and tracking. So this follows only redirections, after which a command has surely not run.
+
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+
+use redis::{Arg, Cmd, Pipeline, Value, cmd};
+
+use super::link::Node;
+use crate::error::{Error, Result};
+
+pub(crate) const SLOTS: usize = 16_384;
+const KEYLESS: [&[u8]; 8] = [b"ACL", b"CLIENT", b"CONFIG", b"INFO", b"PING", b"PUBLISH", b"PUBSUB", b"TIME"];
+
+pub(crate) struct Cluster {
+    /// The primaries.
+    pub nodes: Vec<Node>,
+    /// `host:port` of each.
+    pub names: Vec<String>,
+    /// The node of each slot.
+    pub owners: Vec<AtomicU16>,
+    /// The slot of the state hash. Commands without a key go to its node.
+    pub home_slot: usize,
+    /// The prefix has no hash tag, so the keys lie on all nodes.
+    pub is_spread: bool,
+}
+
+pub(crate) fn tag(key: &[u8]) -> Option<&[u8]> {
+    let rest = &key[memchr::memchr(b'{', key)? + 1..];
+    Some(&rest[..memchr::memchr(b'}', rest)?]).filter(|tag| !tag.is_empty())
+}
+
+pub(crate) fn slot(key: &[u8]) -> usize {
+    usize::from(crc16::State::<crc16::XMODEM>::calculate(tag(key).unwrap_or(key))) % SLOTS
+}
+
+fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {
+    command.args_iter().filter_map(|arg| if let Arg::Simple(bytes) = arg { Some(bytes) } else { None })
+}
+
+/// For a command with several keys, the command for one of them and how many words it takes.
+fn singular(command: &Cmd) -> Option<(&'static str, usize)> {
+    match words(command).next()? {
+        b"MGET" => Some(("GET", 1)),
+        b"MSET" => Some(("SET", 2)),
+        b"UNLINK" => Some(("UNLINK", 1)),
+        _ => None,
+    }
+}
+
+/// Commands on one slot that run together.
+struct Unit {
+    slot: usize,
+    /// Each with the position of the command that it is, or is part of.
+    commands: Vec<(usize, Cmd)>,
+    /// The node that an `ASK` has named.
+    asked: Option<usize>,
+}
+
+impl Cluster {
+    /// The slot of all the command's keys, if they share one.
+    fn slot_of(&self, command: &Cmd) -> Option<usize> {
+        if words(command).next().is_some_and(|verb| KEYLESS.contains(&verb)) {
+            return Some(self.home_slot);
+        }
+        let mut slots =
+            words(command).skip(1).step_by(singular(command).map_or(usize::MAX, |(_, step)| step)).map(slot);
+        let first = slots.next().unwrap_or(self.home_slot);
+        slots.all(|other| other == first).then_some(first)
+    }
+
+    pub fn is_at_home(&self, command: &Cmd) -> bool {
+        self.slot_of(command) == Some(self.home_slot)
+    }
+
+    /// One reply for each command. If `atomic`, neighbouring commands on one key run as a transaction.
+    pub async fn send(&self, commands: Vec<Cmd>, atomic: bool, bytes: usize) -> Result<Vec<Value>> {
+        let mut replies: Vec<_> = commands.iter().map(|_| Value::Nil).collect();
+        let mut units: Vec<Unit> = Vec::new();
+        for (position, command) in commands.into_iter().enumerate() {
+            let same_key = |unit: &&mut Unit| {
+                atomic && unit.commands.last().is_some_and(|(_, last)| words(last).nth(1) == words(&command).nth(1))
+            };
+            match (self.slot_of(&command), units.last_mut().filter(same_key)) {
+                (Some(slot), Some(unit)) if unit.slot == slot => unit.commands.push((position, command)),
+                (Some(slot), _) => units.push(Unit { slot, commands: vec![(position, command)], asked: None }),
+                (None, _) => {
+                    let (verb, step) = singular(&command).unwrap_or(("UNLINK", 1));
+                    let all: Vec<_> = words(&command).skip(1).collect();
+                    units.extend(all.chunks(step).map(|some| {
+                        let mut part = Cmd::with_capacity(3, some.iter().map(|word| word.len()).sum::<usize>() + 6);
+                        some.iter().fold(part.arg(verb), |part, word| part.arg(*word));
+                        Unit { slot: slot(some[0]), commands: vec![(position, part)], asked: None }
+                    }));
+                    replies[position] = Value::Array(Vec::new());
+                }
+            }
+        }
+        let gathers: Vec<_> = replies.iter().map(|reply| *reply != Value::Nil).collect();
+        let answers = self.run(&mut units, bytes).await?;
+        for ((position, _), reply) in units.iter().flat_map(|unit| &unit.commands).zip(answers.into_iter().flatten()) {
+            match (&mut replies[*position], reply) {
+                // As `MGET` would say of it.
+                (Value::Array(parts), Value::ServerError(error))
+                    if gathers[*position] && error.code() == "WRONGTYPE" =>
+                {
+                    parts.push(Value::Nil)
+                }
+                (Value::Array(parts), part) if gathers[*position] && !matches!(part, Value::ServerError(_)) => {
+                    parts.push(part)
+                }
+                (Value::ServerError(_), _) => {}
+                (whole, reply) => *whole = reply,
+            }
+        }
+        Ok(replies)
+    }
+
+    /// The replies of each unit.
+    async fn run(&self, units: &mut [Unit], bytes: usize) -> Result<Vec<Vec<Value>>> {
+        let mut answers = vec![Vec::new(); units.len()];
+        let mut open: Vec<_> = (0..units.len()).collect();
+        for _ in 0..5 {
+            let mut shares: Vec<_> = self.nodes.iter().map(|_| (Pipeline::new(), Vec::new())).collect();
+            for number in open.drain(..) {
+                let Unit { slot, commands, asked } = &units[number];
+                let (pipeline, members) = &mut shares[asked.unwrap_or(self.owners[*slot].load(Relaxed).into())];
+                let (before, several) = (pipeline.len(), commands.len() > 1);
+                let opening = [asked.map(|_| cmd("ASKING")), several.then(|| cmd("MULTI"))].into_iter().flatten();
+                for command in opening
+                    .chain(commands.iter().map(|(_, command)| command.clone()))
+                    .chain(several.then(|| cmd("EXEC")))
+                {
+                    pipeline.add_command(command);
+                }
+                members.push((number, pipeline.len() - before));
+            }
+            let sending: Vec<_> =
+                self.nodes.iter().zip(&shares).map(|(node, (pipeline, _))| node.send(pipeline, bytes)).collect();
+            for ((_, members), replies) in shares.iter().zip(futures_util::future::try_join_all(sending).await?) {
+                let mut replies = replies.into_iter();
+                for &(number, count) in members {
+                    let mut own: Vec<_> = replies.by_ref().take(count).collect();
+                    if self.redirect(&mut units[number], &own)? {
+                        open.push(number);
+                    } else if units[number].commands.len() == 1 {
+                        answers[number] = own.split_off(count - 1);
+                    } else if let Some(Value::Array(results)) = own.pop() {
+                        answers[number] = results;
+                    } else {
+                        own.into_iter().try_for_each(super::link::parse::<()>)?;
+                        return Err(Error::busy("a node of the Redis cluster refused a transaction"));
+                    }
+                }
+            }
+            if open.is_empty() {
+                return Ok(answers);
+            }
+            open.sort_unstable();
+        }
+        Err(Error::busy("the Redis cluster keeps redirecting"))
+    }
+
+    /// Says whether the unit must be sent again, elsewhere.
+    fn redirect(&self, unit: &mut Unit, replies: &[Value]) -> Result<bool> {
+        for reply in replies {
+            if let Value::ServerError(error) = reply
+                && matches!(error.code(), "MOVED" | "ASK")
+            {
+                let target = error.details().and_then(|details| details.split(' ').nth(1));
+                let node = self.names.iter().position(|name| Some(name.as_str()) == target);
+                let node = node.ok_or_else(|| Error::busy("the Redis cluster has a new primary"))?;
+                unit.asked = (error.code() == "ASK").then_some(node);
+                if unit.asked.is_none() {
+                    self.owners[unit.slot].store(node as u16, Relaxed);
+                }
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_fall_into_the_slots_that_redis_gives_them() {
+        assert_eq!(
+            [slot(b"123456789"), slot(b"foo"), slot(b"{foo}:config.a.1"), slot(b"x{foo}{bar}")],
+            [12_739, 12_182, 12_182, 12_182]
+        );
+        assert_eq!([tag(b"{}{foo}"), tag(b"{foo")], [None, None]);
+    }
+}

@@ -1,0 +1,124 @@
+//! Notices when someone else changes our keys.
+//!
+//! With client tracking, Redis reports every write to them but our own, and every eviction. Where it is not
+//! allowed, and between connections, only a rise in `evicted_keys` shows; the audit finds the rest.
+//!
+//! Redis drops the report if we write the same key in the same turn of its event loop. That mends a row, but not a set.
+//! So the writer also checks each index's size before it changes it, and watches the other sets that it is about to.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use redis::{PushInfo, PushKind, Value, cmd};
+
+use crate::error::Result;
+use crate::store::connection::link::Link;
+use crate::store::keys::{CacheId, FAMILIES, Keys};
+use crate::store::reader::Reader;
+
+const TWIN_PAUSE: Duration = Duration::from_secs(300);
+
+/// For each cache, whether it was damaged since the last look.
+#[derive(Clone, Default)]
+pub(crate) struct Damage(Arc<Mutex<Watched>>);
+
+#[derive(Default)]
+struct Watched {
+    /// Each cache, and whether it is in `damaged`.
+    caches: HashMap<CacheId, bool>,
+    damaged: Vec<CacheId>,
+    muted_until: Option<Instant>,
+    /// What `WATCH` says on a single server, and only tracking on a cluster.
+    global_touched: bool,
+}
+
+impl Damage {
+    /// Asks for reports on `link`. Says whether the server allows it.
+    pub async fn track(link: &Link, keys: &Keys) -> Result<bool> {
+        let mut command = cmd("CLIENT");
+        command.arg(&["TRACKING", "ON", "BCAST", "NOLOOP"]);
+        for start in FAMILIES
+            .map(|family| format!("{}{family}", keys.prefix))
+            .into_iter()
+            .chain(["links:", "rows:"].map(|name| keys.own(name)))
+        {
+            command.arg("PREFIX").arg(start);
+        }
+        // On a cluster `WATCH` cannot cover this key.
+        command.arg(keys.global.as_ref().filter(|_| link.cluster.is_some()).map(|key| ("PREFIX", key)));
+        let nodes = link.nodes();
+        let asking: Vec<_> = nodes.iter().map(|node| node.ask::<()>(&command)).collect();
+        match futures_util::future::try_join_all(asking).await {
+            Err(error) if error.is("NOPERM") || error.is("ERR") => {
+                tracing::warn!(%error, "no client tracking: only the audit will find writes by others to our keys");
+                Ok(false)
+            }
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    pub fn on_push(&self, keys: &Keys, push: &PushInfo) {
+        let changed = match (&push.kind, push.data.first()) {
+            (PushKind::Invalidate, Some(Value::Array(changed))) => changed,
+            (PushKind::Invalidate, _) => return self.0.lock().global_touched = true,
+            _ => return,
+        };
+        for key in changed.iter().filter_map(|key| if let Value::BulkString(key) = key { Some(key) } else { None }) {
+            if keys.global.as_ref().is_some_and(|global| global.as_bytes() == key) {
+                self.0.lock().global_touched = true;
+            }
+            let field = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(&keys.own("")));
+            let hash = field.and_then(|field| CacheId::from_field(field.strip_prefix("rows:").unwrap_or(field)));
+            keys.owners(key).map(|(name, _)| CacheId::Named(name.into())).chain(hash).for_each(|id| self.report(&id));
+        }
+    }
+
+    pub fn take_global_touched(&self) -> bool {
+        std::mem::take(&mut self.0.lock().global_touched)
+    }
+
+    pub fn watch(&self, id: &CacheId) {
+        self.0.lock().caches.entry(id.clone()).or_default();
+    }
+
+    pub fn forget(&self, id: &CacheId) {
+        self.0.lock().caches.remove(id);
+    }
+
+    pub fn report(&self, id: &CacheId) {
+        let Watched { caches, damaged, .. } = &mut *self.0.lock();
+        if let Some(listed @ false) = caches.get_mut(id) {
+            *listed = true;
+            damaged.push(id.clone());
+        }
+    }
+
+    pub fn is_reported(&self, id: &CacheId) -> bool {
+        self.0.lock().caches.get(id) == Some(&true)
+    }
+
+    pub fn report_all(&self) {
+        let all: Vec<_> = self.0.lock().caches.keys().cloned().collect();
+        all.iter().for_each(|id| self.report(id));
+    }
+
+    /// The caches to repair.
+    pub async fn take(&self, reader: &Reader) -> Vec<CacheId> {
+        let quiet = |watched: &Watched| watched.damaged.is_empty() || watched.muted_until > Some(Instant::now());
+        if quiet(&self.0.lock()) {
+            return Vec::new();
+        }
+        // Redis reports a key's name whatever database it is in, and each report costs Postgres a full sync.
+        let has_twin = reader.has_twin().await;
+        let Watched { caches, damaged, muted_until, .. } = &mut *self.0.lock();
+        if has_twin && muted_until.replace(Instant::now() + TWIN_PAUSE).is_none() {
+            tracing::warn!(
+                "another database of this Redis has the same prefix, so damage is repaired only every 5 minutes; choose another --prefix"
+            );
+        }
+        damaged.retain(|id| caches.get_mut(id).is_some_and(std::mem::take));
+        std::mem::take(damaged)
+    }
+}

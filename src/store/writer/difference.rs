@@ -1,0 +1,183 @@
+//! What a change really changes in Redis, and the commands for that.
+
+use redis::cmd;
+
+use super::events::{Events, MAX_SNAPSHOT_BYTES};
+use super::global::stored_rows;
+use crate::error::Result;
+use crate::store::batch::{Change, Milestone, Written};
+use crate::store::connection::transaction::Transaction;
+use crate::store::keys::Space;
+use crate::store::modelled::EntryWrites;
+use crate::store::reader::{PAGE, Reader};
+use crate::store::rows::{Op, Row, Rows};
+
+/// A change, less what Redis already holds.
+pub(crate) struct Difference<'a> {
+    pub change: &'a Change,
+    /// Each row to write or delete, and whether readers will see that as a change.
+    pub rows: Vec<(Row<'a>, bool)>,
+    pub entries: EntryWrites<'a>,
+    /// For a snapshot event: the count, and the rows if they are few.
+    pub snapshot: Option<(u64, Option<Rows>)>,
+    mended: u64,
+}
+
+impl<'a> Difference<'a> {
+    pub async fn of(change: &'a Change, reader: &Reader, events: Events) -> Result<Self> {
+        let space = &*change.space;
+        let announces = events != Events::Off && space.id.name().is_some();
+        let snapshot_bytes = match change.milestone {
+            Some(Milestone::Synced { announce: true, bytes }) if announces => Some(bytes),
+            _ => None,
+        };
+        // A first fill has nothing worth comparing with. A delete of a row that was never cached is no event.
+        let compares = |row: &Row| row.op == Op::Offer && !change.quiet || space.model.is_some();
+        let looks_up = |row: &Row| {
+            row.op == Op::Offer && compares(row)
+                || snapshot_bytes.is_some()
+                || row.op == Op::Delete && announces && !change.quiet
+        };
+        let ids =
+            |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
+        let (compared, looked_up) = (ids(&compares), ids(&looks_up));
+        let mut held = OldRows { change, reader, ids: &compared, page: Vec::new().into_iter(), largest: None };
+        let (fetched, indexed) = tokio::join!(held.fetch(), reader.indexed(space, &looked_up));
+        let mut indexed = fetched.and(indexed)?.into_iter();
+        let (mut rows, mut growth, mut mended, mut entries) = (Vec::new(), 0, 0, EntryWrites::default());
+        entries.remove_listed(change, reader).await?;
+        for row in change.rows.iter().collect::<Vec<_>>() {
+            let old = if compares(&row) { held.next().await? } else { None };
+            let was_there = if looks_up(&row) { indexed.next() } else { None };
+            growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
+            let same = row.op == Op::Offer && old.as_deref() == Some(row.json) && was_there == Some(true);
+            mended += u64::from(row.op == Op::Offer && !change.quiet && !same);
+            if !same || change.thorough {
+                rows.push((row, announces && !change.quiet && !same && (row.exists() || was_there == Some(true))));
+            }
+            if space.model.is_some() {
+                entries.add(space, row, old.as_deref(), change.thorough);
+            }
+        }
+        let mut snapshot = None;
+        if let Some(bytes) = snapshot_bytes {
+            let count = reader.counts(std::slice::from_ref(&change.space)).await?.into_iter().sum::<u64>();
+            let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
+            snapshot = Some((count.saturating_add_signed(growth), rows));
+        }
+        Ok(Self { change, rows, entries, snapshot, mended })
+    }
+
+    /// The commands for its rows, index entries and dead letters.
+    pub async fn write(&self, transaction: &mut Transaction<'_>) -> Result<Written> {
+        let mut written = Written { rows: self.rows.len() as u64, bytes: 0, mended: self.mended };
+        let Change { space, dead_letters, milestone, .. } = self.change;
+        let mut scratch = Vec::new();
+        for (exists, on_keys, on_fields, on_index) in
+            [(true, "MSET", "HSET", "SADD"), (false, "UNLINK", "HDEL", "SREM")]
+        {
+            let mut rows = self.rows.iter();
+            loop {
+                let mut values = space.row_command(on_keys, on_fields);
+                let mut index = cmd(on_index).arg(&space.index).take();
+                let (mut count, mut bytes) = (0, 0);
+                while count < PAGE && bytes < 1 << 16 {
+                    let Some((row, _)) = rows.find(|(row, _)| row.exists() == exists) else { break };
+                    space.push_key(&mut values, row.id, &mut scratch);
+                    values.arg(exists.then_some(row.json));
+                    index.arg(row.id);
+                    (count, bytes) = (count + 1, bytes + row.json.len());
+                }
+                if count == 0 {
+                    break;
+                }
+                written.bytes += bytes as u64;
+                transaction.push_typed(space.json_hash().unwrap_or_default().as_bytes(), values).await?;
+                if space.stem.is_some() {
+                    transaction.push_typed(space.index.as_bytes(), index).await?;
+                }
+            }
+        }
+        if space.copies.1 {
+            for &(row, _) in &self.rows {
+                for command in space.key_commands(row) {
+                    transaction.push(command).await?;
+                }
+            }
+        } else if self.change.thorough && milestone.is_some() {
+            transaction.push(cmd("UNLINK").arg(&space.copies.0).take()).await?;
+        }
+        self.entries.write(transaction).await?;
+        for (id, reason) in dead_letters {
+            let verb = if reason.is_some() { "HSET" } else { "HDEL" };
+            transaction
+                .push_typed(
+                    space.dead_letters.as_bytes(),
+                    cmd(verb).arg(&space.dead_letters).arg(id).arg(reason).take(),
+                )
+                .await?;
+        }
+        if let Some(Milestone::Dropped { keys }) = milestone {
+            transaction
+                .push(cmd("UNLINK").arg(&[&space.index, &space.dead_letters, &space.copies.0]).arg(keys).take())
+                .await?;
+        }
+        Ok(written)
+    }
+}
+
+/// What Redis holds of some rows, fetched in pages. Nothing says beforehand how large a deleted row was.
+struct OldRows<'a> {
+    change: &'a Change,
+    reader: &'a Reader,
+    ids: &'a [&'a [u8]],
+    page: std::vec::IntoIter<Option<Vec<u8>>>,
+    /// The largest so far.
+    largest: Option<usize>,
+}
+
+impl OldRows<'_> {
+    async fn fetch(&mut self) -> Result<()> {
+        let Change { space, rows, thorough, .. } = self.change;
+        let count = match self.largest {
+            _ if self.ids.is_empty() => return Ok(()),
+            None if space.model.is_some() && rows.iter().any(|row| !row.exists()) => 16,
+            None => 4 * PAGE,
+            Some(largest) => ((4 << 20) / (largest + 1)).clamp(1, 4 * PAGE),
+        };
+        let ids;
+        (ids, self.ids) = self.ids.split_at(count.min(self.ids.len()));
+        let mut page = self.reader.rows_of_size(space, ids, rows.bytes() + self.largest.unwrap_or(0)).await?;
+        // The format or the TTL may just have changed, and with it the place of the rows' JSON.
+        if *thorough && page.contains(&None) {
+            let elsewhere = Space { copies: (space.copies.0.clone(), !space.copies.1), ..Space::clone(space) };
+            let others = self.reader.rows_of_size(&elsewhere, ids, rows.bytes()).await?;
+            page = page.into_iter().zip(others).map(|(here, there)| here.or(there)).collect();
+        }
+        self.largest = page.iter().flatten().map(Vec::len).chain(self.largest).max().or(Some(0));
+        self.page = page.into_iter();
+        Ok(())
+    }
+
+    async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        if self.page.len() == 0 {
+            self.fetch().await?;
+        }
+        Ok(self.page.next().flatten())
+    }
+}
+
+/// All of a cache's rows once `change` is written, unless they are far too many for a snapshot event.
+async fn rows_after(change: &Change, reader: &Reader) -> Result<Option<Rows>> {
+    let (mut rows, mut bytes) = (Rows::default(), 0);
+    let load = stored_rows(reader, &change.space, |row| {
+        if change.rows.get(row.id).is_none() {
+            rows.put(row);
+            bytes += row.json.len();
+        }
+        bytes <= 2 * MAX_SNAPSHOT_BYTES
+    });
+    load.await?;
+    change.rows.iter().for_each(|row| rows.put(row));
+    Ok(Some(rows).filter(|_| bytes <= 2 * MAX_SNAPSHOT_BYTES))
+}

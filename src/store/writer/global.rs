@@ -1,0 +1,265 @@
+//! Keeps `global:config`: which caches are in it, and the commands that bring Redis's copy up to date.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use redis::cmd;
+use serde::de::IgnoredAny;
+
+use super::damage::Damage;
+use crate::error::Result;
+use crate::store::batch::{Change, Milestone};
+use crate::store::connection::transaction::Transaction;
+use crate::store::document::{Document, Update};
+use crate::store::keys::Space;
+use crate::store::reader::Reader;
+use crate::store::rows::{Op, Row};
+use crate::store::state::State;
+
+const MAX_JSON_BYTES: usize = 64 << 20;
+
+pub(crate) struct Global {
+    pub key: String,
+    document: Document,
+    /// The caches that ask to be in it.
+    members: BTreeMap<String, Member>,
+    /// The caches that an alias has renamed or displaced.
+    labels: HashMap<String, Option<String>>,
+    /// Entries of ours that Redis holds until the next `EXEC` is applied. They must not be taken for foreign ones.
+    pub retired: Vec<String>,
+    /// Redis does not hold the document as it was last sent.
+    pub diverged: bool,
+    left_out_changed: bool,
+    reader: Reader,
+    damage: Damage,
+}
+
+struct Member {
+    space: Arc<Space>,
+    filled: bool,
+    /// It does not fit; look again after this time.
+    left_out: Option<Instant>,
+}
+
+/// Gives `visit` each row of a cache as Redis holds it, until it says to stop. A damaged row comes as a delete.
+pub(crate) async fn stored_rows(reader: &Reader, space: &Space, mut visit: impl FnMut(Row<'_>) -> bool) -> Result<()> {
+    let mut ids = reader.ids(space);
+    while let Some(page) = ids.next().await? {
+        // Few at first, in case they are large.
+        let mut rest = &page[..];
+        let mut count = 8;
+        while !rest.is_empty() {
+            let some;
+            (some, rest) = rest.split_at(count.min(rest.len()));
+            let rows = reader.rows(space, some).await?;
+            let largest = rows.iter().flatten().map(Vec::len).max().unwrap_or_default();
+            count = ((1 << 20) / (largest + 1)).max(1);
+            for (id, json) in some.iter().zip(rows) {
+                let valid = |json: &Vec<u8>| {
+                    str::from_utf8(json).is_ok_and(|json| serde_json::from_str::<IgnoredAny>(json).is_ok())
+                };
+                let json = json.filter(|json| valid(json) && str::from_utf8(id).is_ok());
+                if !visit(json.as_deref().map_or(Row::deleted(id), |json| Row { id, op: Op::Write, json })) {
+                    return Ok(());
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Global {
+    /// Rebuilds our entries from the row keys. The value in Redis is trusted only for other people's entries.
+    pub async fn open(
+        key: String,
+        state: &State,
+        labels: HashMap<String, Option<String>>,
+        reader: Reader,
+        damage: Damage,
+    ) -> Result<Self> {
+        let (document, members, retired) = Default::default();
+        let mut global =
+            Self { key, document, members, labels, retired, diverged: true, left_out_changed: true, reader, damage };
+        let wanted = state.records.iter().filter(|(id, record)| record.in_global && id.name().is_some());
+        let wanted: Vec<_> = wanted.map(|(id, record)| (global.reader.keys.space(id.clone()), record.filled)).collect();
+        let estimates = wanted.iter().map(|(space, _)| global.reader.estimate(space));
+        let mut by_size: Vec<_> =
+            futures_util::future::try_join_all(estimates).await?.into_iter().zip(wanted).collect();
+        by_size.sort_by_key(|(estimate, _)| *estimate);
+        for (estimate, (space, filled)) in by_size {
+            global.admit(space, filled, estimate).await?;
+        }
+        global.read_foreign().await?;
+        Ok(global)
+    }
+
+    pub async fn read_foreign(&mut self) -> Result<()> {
+        let value = self.reader.global().await?;
+        let entries = value.as_deref().and_then(crate::json::members).unwrap_or_default().into_iter();
+        let filled = self.members.iter().filter(|(_, member)| member.filled).filter_map(|(name, _)| self.label(name));
+        let ours: HashSet<_> = filled.chain(self.retired.iter().cloned()).collect();
+        let foreign = entries.filter(|(name, _)| !ours.contains(name));
+        self.document.set_foreign(foreign.map(|(name, value)| (name, value.to_vec())).collect());
+        self.diverged = true;
+        Ok(())
+    }
+
+    fn label(&self, cache: &str) -> Option<String> {
+        self.labels.get(cache).cloned().unwrap_or_else(|| Some(cache.to_owned()))
+    }
+
+    fn show(&mut self, cache: &str) {
+        let label = self.label(cache).filter(|_| self.members.get(cache).is_some_and(|member| member.filled));
+        self.document.show(cache, label.as_deref());
+    }
+
+    pub fn relabel(&mut self, labels: HashMap<String, Option<String>>) {
+        let before = std::mem::replace(&mut self.labels, labels);
+        let moved: Vec<_> = before
+            .keys()
+            .chain(self.labels.keys())
+            .filter(|name| before.get(*name) != self.labels.get(*name))
+            .cloned()
+            .collect();
+        for name in &moved {
+            self.retired.extend(self.document.label(name).map(str::to_owned));
+            self.document.show(name, None);
+        }
+        moved.iter().for_each(|name| self.show(name));
+    }
+
+    /// Loads a cache's rows if they fit, and leaves it out if not.
+    async fn admit(&mut self, space: Arc<Space>, filled: bool, estimate: usize) -> Result<()> {
+        let name = space.id.name().unwrap_or_default().to_owned();
+        let was_out = self.members.get(&name).is_some_and(|member| member.left_out.is_some());
+        self.members.insert(name.clone(), Member { space: space.clone(), filled, left_out: None });
+        self.document.open(&name);
+        let mut fits = self.document.json_bytes() + estimate <= MAX_JSON_BYTES + estimate / 20;
+        let mut wait = Duration::from_secs(1);
+        if fits && filled {
+            let load = stored_rows(&self.reader, &space, |row| {
+                match self.document.section(&name) {
+                    Some(mut section) if row.exists() => section.put(row.id, row.json),
+                    _ => self.damage.report(&space.id),
+                }
+                fits = self.document.json_bytes() <= MAX_JSON_BYTES;
+                fits
+            });
+            load.await?;
+            wait = Duration::from_secs(30);
+        }
+        if !fits {
+            self.leave_out(&name, wait, !was_out);
+        } else if was_out {
+            tracing::info!(cache = %space.id, key = self.key, "fits in the global key again");
+            self.left_out_changed = true;
+        }
+        self.show(&name);
+        Ok(())
+    }
+
+    fn leave_out(&mut self, name: &str, wait: Duration, is_news: bool) {
+        self.document.remove(name);
+        if let Some(member) = self.members.get_mut(name) {
+            member.left_out = Some(Instant::now() + wait);
+            if is_news {
+                tracing::warn!(cache = %member.space.id, key = self.key, "left out of the global key, which holds at most 64 MiB");
+                self.left_out_changed = true;
+            }
+        }
+    }
+
+    /// Takes in caches that have come to fit. Call it before a batch's changes, as it reads what Redis holds.
+    pub async fn readmit(&mut self) -> Result<()> {
+        let is_due = |member: &&Member| member.filled && member.left_out.is_some_and(|after| after <= Instant::now());
+        for space in self.members.values().filter(is_due).map(|member| member.space.clone()).collect::<Vec<_>>() {
+            let estimate = self.reader.estimate(&space).await?;
+            self.admit(space, true, estimate).await?;
+        }
+        Ok(())
+    }
+
+    /// Call it before the change is written.
+    pub async fn apply(&mut self, change: &Change) -> Result<()> {
+        let Some(name) = change.space.id.name() else { return Ok(()) };
+        let dropped = matches!(change.milestone, Some(Milestone::Dropped { .. }));
+        if dropped || change.record.as_ref().is_some_and(|record| !record.in_global) {
+            if let Some(member) = self.members.remove(name) {
+                self.left_out_changed |= member.left_out.is_some();
+                self.retired.extend(self.document.label(name).map(str::to_owned));
+            }
+            self.document.remove(name);
+        } else if let Some(record) = &change.record {
+            if !self.members.contains_key(name) {
+                let estimate = if change.quiet { 0 } else { self.reader.estimate(&change.space).await? };
+                self.admit(change.space.clone(), !change.quiet, estimate).await?;
+            }
+            self.members.entry(name.to_owned()).and_modify(|member| member.filled = record.filled);
+            self.show(name);
+            // What Redis has under its name is from an earlier life of the cache, and must not stay as a foreign entry.
+            if change.quiet && record.filled && self.document.label(name).is_none() {
+                self.read_foreign().await?;
+            }
+        }
+        for (position, row) in change.rows.iter().enumerate() {
+            let Some(mut section) = self.document.section(name) else { break };
+            if row.exists() {
+                section.put(row.id, row.json)
+            } else {
+                section.delete(row.id)
+            }
+            if position % 64 == 0 || row.json.len() > 1 << 16 {
+                self.keep_within_limit();
+            }
+        }
+        self.keep_within_limit();
+        Ok(())
+    }
+
+    fn keep_within_limit(&mut self) {
+        while self.document.json_bytes() > MAX_JSON_BYTES {
+            let Some(largest) = self.document.largest().map(|(name, _)| name.to_owned()) else { break };
+            self.leave_out(&largest, Duration::from_secs(1), true);
+        }
+    }
+
+    /// After a full sync, reloads a section that has other rows than the index, which only damage can cause.
+    pub async fn check(&mut self, space: &Arc<Space>, count: u64) -> Result<()> {
+        match space.id.name().and_then(|name| self.document.section(name)).map(|section| section.rows()) {
+            Some(rows) if rows as u64 != count => self.admit(space.clone(), true, 0).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// The caches that do not fit, if that has changed.
+    pub fn take_left_out(&mut self) -> Option<Vec<String>> {
+        let left_out = self.members.iter().filter(|(_, member)| member.left_out.is_some());
+        std::mem::take(&mut self.left_out_changed).then(|| left_out.map(|(name, _)| name.clone()).collect())
+    }
+
+    pub async fn write(&mut self, transaction: &mut Transaction<'_>) -> Result<()> {
+        if self.document.settle() == Update::Rewrite || std::mem::take(&mut self.diverged) {
+            self.diverged = false;
+            let (mut verb, mut part) = ("SET", Vec::new());
+            let mut pieces = self.document.whole().peekable();
+            while let Some(piece) = pieces.next() {
+                part.extend_from_slice(piece);
+                if part.len() >= 1 << 20 || pieces.peek().is_none() {
+                    transaction.push(cmd(verb).arg(&self.key).arg(&part[..]).take()).await?;
+                    verb = "APPEND";
+                    part.clear();
+                }
+            }
+            return Ok(());
+        }
+        for (offset, bytes) in self.document.patches() {
+            transaction.push(cmd("SETRANGE").arg(&self.key).arg(offset).arg(bytes).take()).await?;
+        }
+        Ok(())
+    }
+
+    pub fn stored_len(&self) -> usize {
+        self.document.stored_len()
+    }
+}

@@ -1,0 +1,109 @@
+//! What lasts only while walcache is healthy: freshness keys, and rows with a TTL.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use redis::{Cmd, Value, cmd};
+
+use super::damage::Damage;
+use crate::error::Result;
+use crate::position::{Point, now_micros};
+use crate::store::batch::{Batch, Lease};
+use crate::store::connection::link::Link;
+use crate::store::keys::{CacheId, Keys, Space};
+use crate::store::reader::{Reader, Scan};
+
+/// The most rows of one cache that one round renews.
+const MAX_RENEWALS: f64 = 50_000.0;
+
+#[derive(Default)]
+pub(crate) struct Leases {
+    /// Redis's clock less ours, in microseconds, and never more than it really is.
+    clock_offset: i64,
+    renewals: HashMap<CacheId, Renewal>,
+}
+
+/// A pass through a cache's ids, spread over a third of their TTL.
+struct Renewal {
+    ids: Scan,
+    last_round: Instant,
+    /// How many rows are due.
+    credit: f64,
+    /// Nothing says how much time the rows had left when this session began.
+    is_first_pass: bool,
+}
+
+impl Leases {
+    pub async fn read_clock(&mut self, link: &Link) -> Result<()> {
+        let (seconds, micros): (i64, i64) = link.ask(&cmd("TIME")).await?;
+        self.clock_offset = seconds * 1_000_000 + micros - now_micros();
+        Ok(())
+    }
+
+    /// The expiry is a time on Redis's clock, so a write that is held up on its way does not prolong it.
+    pub fn commands(&self, batch: &Batch, keys: &Keys, damage: &Damage) -> Vec<Cmd> {
+        // Most caches are at the same point.
+        let (now, mut last) = (now_micros(), (Point::default(), String::new()));
+        let command = |Lease { space, fresh, .. }: &Lease| {
+            let key = keys.fresh(space.id.name()?);
+            let until = fresh.map(|(point, staleness)| (point, point.as_of + staleness.as_micros() as i64));
+            Some(match until.filter(|&(_, until)| until > now && !damage.is_reported(&space.id)) {
+                Some((point, until)) => {
+                    if last.0 != point {
+                        let as_of = jiff::Timestamp::from_microsecond(point.as_of).unwrap_or_default();
+                        last = (point, format!(r#"{{"lsn":"{}","as_of":"{as_of:.6}"}}"#, point.lsn));
+                    }
+                    cmd("SET").arg(key).arg(&last.1).arg("PXAT").arg((until + self.clock_offset) / 1000).take()
+                }
+                None => cmd("UNLINK").arg(key).take(),
+            })
+        };
+        batch.leases.iter().filter_map(command).collect()
+    }
+
+    /// Renews the rows whose turn it is. `link` is the writer's, so that tracking does not report it.
+    pub async fn renew(&mut self, batch: &Batch, link: &Link, reader: &Reader, damage: &Damage) -> Result<()> {
+        let mut known = std::mem::take(&mut self.renewals);
+        for Lease { space, is_healthy, .. } in &batch.leases {
+            let Some(ttl) = space.model.as_ref().and_then(|model| model.ttl_seconds).filter(|_| *is_healthy) else {
+                continue;
+            };
+            let first =
+                || Renewal { ids: reader.ids(space), last_round: Instant::now(), credit: 0.0, is_first_pass: true };
+            let mut renewal = known.remove(&space.id).unwrap_or_else(first);
+            let count: u64 = reader.counts(std::slice::from_ref(space)).await?.into_iter().sum();
+            let share = 3.0 * std::mem::replace(&mut renewal.last_round, Instant::now()).elapsed().as_secs_f64()
+                / f64::from(ttl);
+            renewal.credit = if renewal.is_first_pass {
+                MAX_RENEWALS
+            } else {
+                MAX_RENEWALS.min(renewal.credit + share * count as f64)
+            };
+            if !renewal.advance(space, link, reader).await? {
+                damage.report(&space.id);
+            }
+            self.renewals.insert(space.id.clone(), renewal);
+        }
+        Ok(())
+    }
+}
+
+impl Renewal {
+    /// Says whether all the rows were still there.
+    async fn advance(&mut self, space: &Arc<Space>, link: &Link, reader: &Reader) -> Result<bool> {
+        let mut all_there = true;
+        while self.credit > 0.0 {
+            let Some(ids) = self.ids.next().await? else {
+                self.ids = reader.ids(space);
+                self.credit = if std::mem::take(&mut self.is_first_pass) { 0.0 } else { self.credit };
+                break;
+            };
+            let mut pipeline = redis::pipe();
+            ids.iter().for_each(|id| _ = pipeline.cmd("PEXPIRE").arg(space.row_key(id)).arg(space.ttl_milliseconds()));
+            all_there &= !link.send(&pipeline, 0).await?.contains(&Value::Int(0));
+            self.credit -= ids.len() as f64;
+        }
+        Ok(all_there)
+    }
+}

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::support::{Oracle, Process, Redis, Signal, World, equal};
+use crate::support::{Commands, Oracle, Process, Redis, Signal, World, equal};
 use crate::workload::{self, TABLE};
 
 pub fn all() -> Vec<Box<dyn Contender>> {

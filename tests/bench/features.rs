@@ -11,7 +11,7 @@ mod surroundings;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use crate::report::{Figure, median};
-use crate::support::{Oracle, Process, World, equal, eventually_within};
+use crate::support::{Commands, Oracle, Process, World, equal, eventually_within};
 use crate::workload::{self, TABLE};
 
 pub const ALL: &[Feature] = &[

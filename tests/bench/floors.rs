@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::latency::{Probe, USUAL_RATE};
 use crate::report::Figure;
 use crate::scenarios::Size;
-use crate::support::{Oracle, Postgres, World, eventually};
+use crate::support::{Commands, Oracle, Postgres, World, eventually};
 use crate::workload::{self, KEY_STEM, TABLE};
 
 pub type Floors = Vec<(&'static str, Vec<Figure>)>;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use postgres::{Client, Statement};
 
 use crate::report::{Figure, value};
-use crate::support::{DEADLINE, World};
+use crate::support::{Commands, DEADLINE, World};
 use crate::workload::{self, KEY_STEM, TABLE};
 
 const WRITERS: usize = 8;

@@ -3,7 +3,7 @@
 use comfy_table::{Table, presets};
 use serde_json::{Map, Value, json};
 
-use crate::support::World;
+use crate::support::{Commands, World};
 
 /// One measurement of one run. Its name, with the unit, heads a column.
 pub struct Figure {

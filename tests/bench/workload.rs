@@ -1,6 +1,6 @@
 //! The servers, the table and its rows, which are the same for every contender.
 
-use crate::support::{Postgres, Redis, World, equal};
+use crate::support::{Commands, Postgres, Redis, World, equal};
 
 pub const TABLE: &str = "item";
 pub const KEY_STEM: &str = "config.item.";

@@ -101,11 +101,3 @@ fn a_registry_made_by_directus_works_with_any_key() {
         assert_eq!(registered(&world, "cache_name, status, refresh_seconds"), "second published 5");
     }
 }
-
-#[test]
-fn the_daemon_suggests_a_table_too() {
-    let world = World::new();
-    let _daemon = world.mirror(MACHINE, &[]);
-    world.register("machines");
-    world.fails_with("machines", "did you mean \"machine\"");
-}

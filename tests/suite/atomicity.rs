@@ -84,7 +84,7 @@ fn transfers_between_tables_always_add_up() {
         watch_a_while();
         let before = world.full_syncs("savings");
         world.force_sync("");
-        eventually("the full sync", || holds(world.full_syncs("savings"), |count| *count > before));
+        world.has_synced("savings", before + 1);
         watch_a_while();
         daemon
     };

@@ -62,8 +62,7 @@ fn it_cleans_up_after_an_interrupt_or_a_failure() {
     assert_eq!(inventory(&world), before);
 
     // An open transaction holds up the creation of the slot.
-    let mut open = world.postgres.connect();
-    open.batch_execute("BEGIN; SELECT pg_current_xact_id()").unwrap();
+    let _open = world.postgres.begin("SELECT pg_current_xact_id()");
     let mut bench = world.walcache.spawn(SHORT);
     bench.wait_until("it has a slot", || equal(world.postgres.value("SELECT count(*) FROM pg_replication_slots"), "1"));
     assert_eq!(bench.stop_with(Signal::SIGTERM).code(), Some(1));

@@ -1,6 +1,6 @@
 //! A row that cannot be cached is removed and listed, holds up no other, and comes back when it can.
 
-use crate::support::{Oracle, World, eventually, holds};
+use crate::support::{Oracle, World};
 
 const PART: &str = "
     CREATE TABLE part (id text PRIMARY KEY, code text, n int);
@@ -9,13 +9,16 @@ const PART: &str = "
 /// Waits until `cache` is `live` and lists just `id`, for a reason that has `reason` in it.
 #[track_caller]
 fn lists(world: &World, cache: &str, id: &str, reason: &str) {
-    eventually(&format!("cache {cache} to list {id}"), || {
-        holds(world.walcache.cache_status(cache)?, |entry| {
-            let letter = &entry["dead_letter_list"][0];
-            let is_explained = letter["reason"].as_str().is_some_and(|text| text.contains(reason));
-            entry["state"] == "live" && entry["dead_letters"] == 1 && letter["id"] == id && is_explained
-        })
+    world.comes_to(cache, &format!("listing {id}"), |entry| {
+        let letter = &entry["dead_letter_list"][0];
+        let is_explained = letter["reason"].as_str().is_some_and(|text| text.contains(reason));
+        entry["state"] == "live" && entry["dead_letters"] == 1 && letter["id"] == id && is_explained
     });
+}
+
+#[track_caller]
+fn lists_none(world: &World, cache: &str) {
+    world.comes_to(cache, "clear", |entry| entry["state"] == "live" && entry["dead_letters"] == 0);
 }
 
 /// Takes each cache, which is named after its mode, through the life of the dead letter `id`.
@@ -23,8 +26,7 @@ fn lists(world: &World, cache: &str, id: &str, reason: &str) {
 fn comes_and_goes(caches: &[(&str, &str)], [spoil, mend]: [&str; 2], (id, reason): (&str, &str), healthy: &str) {
     let world = World::new();
     let mut daemon = world.mirror(PART, &[]);
-    let caches: Vec<_> = caches.iter().map(|(mode, query)| (world.cache("part", mode, query), *mode)).collect();
-    world.all_follow(&caches, &[]);
+    let caches = world.cache_by_mode("part", caches);
     let go_on_without_it = || {
         world.sql("UPDATE part SET n = n + 1 WHERE id = 'c'");
         for (Oracle { cache, query, .. }, _) in &caches {
@@ -37,17 +39,13 @@ fn comes_and_goes(caches: &[(&str, &str)], [spoil, mend]: [&str; 2], (id, reason
 
     daemon.terminate();
     daemon = world.run();
-    for (_, cache) in &caches {
-        let before = world.full_syncs(cache);
-        world.force_sync(cache);
-        eventually("a full sync", || holds(world.full_syncs(cache), |count| *count > before));
-    }
+    caches.iter().for_each(|(_, cache)| world.syncs_again(cache));
     go_on_without_it();
 
     world.sql(mend);
     for (oracle, cache) in &caches {
         world.converges(oracle);
-        eventually("it to clear", || holds(world.reaches(cache, "live"), |entry| entry["dead_letters"] == 0));
+        lists_none(&world, cache);
     }
     daemon.terminate();
 }
@@ -98,6 +96,6 @@ fn a_first_fill_lists_them_and_truncate_clears_them() {
 
     world.sql("TRUNCATE part");
     for cache in ["part", "coded"] {
-        eventually("it to clear", || holds(world.reaches(cache, "live"), |entry| entry["dead_letters"] == 0));
+        lists_none(&world, cache);
     }
 }

@@ -3,14 +3,6 @@
 use crate::fixtures::{LIBRARY, MACHINE, SHELVES_WITH_BOOKS, machine};
 use crate::support::{Port, Postgres, Redis, World};
 
-/// The fix that `doctor` prints under the finding that has `words`.
-#[track_caller]
-pub fn fix_for(world: &World, code: i32, words: &str) -> String {
-    let report = world.cli(&["doctor"]).reports(code, words).stdout;
-    let next_line = report.split_once(words).unwrap().1.lines().nth(1).unwrap();
-    next_line.trim().strip_prefix("Fix: ").unwrap_or_else(|| panic!("no fix for {words} in {report}")).to_owned()
-}
-
 #[test]
 fn fresh_servers_get_only_advice_and_stay_as_they_are() {
     let world = World::new();
@@ -20,16 +12,14 @@ fn fresh_servers_get_only_advice_and_stay_as_they_are() {
                        + (SELECT count(*) FROM pg_class WHERE oid >= 16384)";
     assert_eq!((world.postgres.value(made).as_str(), world.redis.keys("").len()), ("0", 0));
 
-    fix_for(&world, 0, "max_slot_wal_keep_size is").split_inclusive(';').for_each(|sql| world.sql(sql));
+    world.doctors_fix(0, "max_slot_wal_keep_size is").split_inclusive(';').for_each(|sql| world.sql(sql));
     assert!(!world.cli(&["doctor"]).succeeds("No problems").stdout.contains("max_slot_wal_keep_size"));
 }
 
 #[test]
 fn each_server_is_checked_without_the_other() {
-    let (world, closed) = (
-        World::on(Postgres::new(&[]), Redis::new(&["--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"])),
-        Port::reserve(),
-    );
+    let (world, closed) =
+        (World::on_redis(Redis::new(&["--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"])), Port::reserve());
     let nowhere = |scheme| format!("{scheme}://127.0.0.1:{}", closed.number);
     world.cli(&["doctor", "--database-url", &nowhere("postgres")]).reports(1, "maxmemory-policy noeviction");
     world
@@ -42,17 +32,17 @@ fn each_server_is_checked_without_the_other() {
 fn a_bare_role_works_once_the_fixes_are_applied() {
     let world = World::new();
     world.sql(&format!("{MACHINE} CREATE ROLE app LOGIN PASSWORD 'pw'; REVOKE CREATE ON SCHEMA public FROM public"));
-    let (admin, url) = (world.walcache.clone(), world.postgres.url_as("app:pw"));
-    let world = world.with("DATABASE_URL", &url);
-    world.sql(&fix_for(&world, 1, "sender"));
+    let admin = world.walcache.clone();
+    let world = world.logged_in_as("app:pw");
+    world.sql(&world.doctors_fix(1, "sender"));
     for words in ["no publication", "no registry"] {
-        world.sql(fix_for(&world, 1, words).split_once(';').unwrap().0);
+        world.sql(world.doctors_fix(1, words).split_once(';').unwrap().0);
     }
     let _daemon = world.run();
     world.cli(&["add", "machine"]).refuses(1, "GRANT SELECT");
     admin.cli(&["add", "machine"]).succeeds("");
-    world.sql(&fix_for(&world, 1, "cache machine: permission denied"));
-    world.sql(fix_for(&world, 1, "only its owner").split_once(" run ").unwrap().1);
+    world.sql(&world.doctors_fix(1, "cache machine: permission denied"));
+    world.sql(world.doctors_fix(1, "only its owner").split_once(" run ").unwrap().1);
     world.settles(&machine());
     world.cli(&["doctor"]).succeeds("cache machine can run in direct mode");
 }
@@ -62,23 +52,22 @@ fn caches_are_checked_one_by_one() {
     let world = World::new();
     world.sql(LIBRARY);
     world.cli(&["add", "shelf", "--query", SHELVES_WITH_BOOKS]).succeeds("");
-    world.sql(&fix_for(&world, 0, "scans a table"));
+    world.sql(&world.doctors_fix(0, "scans a table"));
     assert!(!world.cli(&["doctor"]).succeeds("reread").stdout.contains("scans a table"));
 
     world.register("books");
     world.register("shelf");
     world.sql("CREATE PUBLICATION walcache_postgres FOR TABLE shelf");
-    assert_eq!(fix_for(&world, 1, "cache books"), "did you mean \"book\"?");
-    world.sql(&fix_for(&world, 1, "omits"));
+    assert_eq!(world.doctors_fix(1, "cache books"), "did you mean \"book\"?");
+    world.sql(&world.doctors_fix(1, "omits"));
     world.cli(&["doctor"]).reports(1, "is taken").reports(1, "2 problems.");
 }
 
 #[test]
 fn the_fixes_fit_the_provider() {
-    let world = World::on(Postgres::new(&["wal_level=replica"]), Redis::new(&[]));
+    let world = World::on_postgres(Postgres::new(&["wal_level=replica"]));
     world.sql("CREATE ROLE app LOGIN PASSWORD 'pw'");
-    let url = world.postgres.url_as("app:pw");
-    let world = world.with("DATABASE_URL", &url);
+    let world = world.logged_in_as("app:pw");
     for (sign, wal_level, replication) in [
         ("nobody", "ALTER SYSTEM SET wal_level = logical; then restart", "ALTER ROLE \"app\" REPLICATION"),
         ("rds_superuser", "rds.logical_replication to 1", "GRANT rds_replication TO \"app\""),

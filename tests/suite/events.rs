@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::fixtures::{MACHINE, machine};
-use crate::support::{Event, World, eventually};
+use crate::support::{Commands, Event, World, eventually};
 
 /// An event without the fields that differ from run to run.
 fn gist(event: &Event) -> Value {

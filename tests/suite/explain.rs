@@ -12,10 +12,7 @@ fn world() -> World {
 
 #[track_caller]
 fn says(world: &World, cache: &str, texts: &[&str]) -> String {
-    let outcome = world.cli(&["explain", cache]);
-    assert_eq!(outcome.code, Some(0), "{outcome:?}");
-    texts.iter().for_each(|text| assert!(outcome.stdout.contains(text), "no {text:?} in:\n{}", outcome.stdout));
-    outcome.stdout
+    texts.iter().fold(world.cli(&["explain", cache]).succeeds(""), |outcome, text| outcome.succeeds(text)).stdout
 }
 
 #[test]
@@ -51,7 +48,6 @@ fn it_fails_for_an_unknown_cache_or_a_refused_query() {
     let world = world();
     world.register_query("book", "dice", "SELECT id, random() FROM book");
     for (cache, text) in [("nope", "no cache is named \"nope\""), ("dice", "VOLATILE")] {
-        let outcome = world.cli(&["explain", cache]);
-        assert!(outcome.code == Some(1) && outcome.stdout.is_empty() && outcome.stderr.contains(text), "{outcome:?}");
+        world.cli(&["explain", cache]).refuses(1, text);
     }
 }

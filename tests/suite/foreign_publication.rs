@@ -1,17 +1,12 @@
 //! A role with only `REPLICATION` and `SELECT`, on a publication that someone else owns.
 
-use crate::every_mode::both_modes;
-use crate::fixtures::{LINE, line};
-use crate::schema_changes::PARTITIONED;
+use crate::fixtures::{LINE, PARTITIONED, REGISTRY, both_modes, line};
 use crate::support::{Process, World, eventually, holds};
 
 fn as_reader(schema: &str, published: &str) -> (World, Process) {
-    let world = World::new();
-    let url = world.postgres.url_as("reader:secret");
-    let world = world.with("DATABASE_URL", &url).with("WALCACHE_PUBLICATION", "theirs");
-    let registry = include_str!("../../sql/registry.sql");
+    let world = World::new().logged_in_as("reader:secret").with("WALCACHE_PUBLICATION", "theirs");
     let schema = format!(
-        "{schema} {registry} CREATE PUBLICATION theirs FOR {published};
+        "{schema} {REGISTRY} CREATE PUBLICATION theirs FOR {published};
          CREATE ROLE reader LOGIN REPLICATION PASSWORD 'secret'; GRANT SELECT ON ALL TABLES IN SCHEMA public TO reader"
     );
     let daemon = world.mirror(&schema, &[]);

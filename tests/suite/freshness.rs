@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::fixtures::{MACHINE, machine};
-use crate::support::{Signal, World, equal, eventually, holds};
+use crate::fixtures::{GATE, MACHINE, machine};
+use crate::support::{Commands, Oracle, Signal, World, equal, eventually, holds};
 
 fn lease(world: &World, cache: &str) -> Option<Value> {
     world.redis.get(&format!("walcache:fresh:{cache}")).map(|text| serde_json::from_str(&text).unwrap())
@@ -25,18 +25,13 @@ fn it_holds_on_an_idle_database_and_lapses_with_the_daemon_or_postgres() {
     world.sql("UPDATE kv_cache_table SET max_staleness_ms = 1500");
     world.cli(&["wait"]).succeeds("");
     let first = held(&world, "machine");
-    world.redis.run(&["SET", "clock", "", "PX", "2500"]);
-    eventually("longer than a lease to pass", || {
+    world.streams_for("2 s", || {
         assert!((1..=1500).contains(&world.redis.command::<i64>(&["PTTL", "walcache:fresh:machine"])));
-        equal(world.redis.get("clock"), None)
     });
     let later = held(&world, "machine");
     let (as_of, lsn) = (later["as_of"].as_str().unwrap(), later["lsn"].as_str().unwrap());
     assert!(as_of > first["as_of"].as_str().unwrap());
-    assert_eq!(
-        world.postgres.value(&format!("SELECT '{as_of}' <= now() AND '{lsn}' <= pg_current_wal_insert_lsn()")),
-        "t"
-    );
+    world.postgres.confirms(&format!("'{as_of}' <= now() AND '{lsn}' <= pg_current_wal_insert_lsn()"));
 
     daemon.signal(Signal::SIGSTOP);
     lapses(&world, "machine");
@@ -51,22 +46,16 @@ fn it_holds_on_an_idle_database_and_lapses_with_the_daemon_or_postgres() {
 #[test]
 fn it_lapses_for_just_the_cache_that_is_behind_or_in_error() {
     let world = World::new();
-    let gate = "CREATE FUNCTION gate(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS
-                $$ BEGIN IF $1 = 9 THEN PERFORM pg_sleep(60); END IF; RETURN $1; END $$";
-    let _daemon = world.mirror(&[MACHINE, gate].concat(), &[machine()]);
-    for name in ["slow", "broken"] {
-        let query = if name == "slow" { "SELECT id, gate(id) FROM machine" } else { "SELECT id FROM machine" };
-        world.register_with(
-            "machine",
-            &[
-                ("cache_name", name),
-                ("query_source", query),
-                ("max_staleness_ms", if name == "slow" { "1000" } else { "600000" }),
-            ],
-        );
+    let _daemon = world.mirror(&[MACHINE, GATE].concat(), &[machine()]);
+    for (name, query, staleness) in
+        [("slow", "SELECT id, gated(name) FROM machine", "1000"), ("broken", "SELECT id FROM machine", "600000")]
+    {
+        world.register_oracle("machine", &Oracle::new(name, query), &[("max_staleness_ms", staleness)]);
         held(&world, name);
     }
-    world.sql("INSERT INTO machine VALUES (9, 'saw'); UPDATE kv_cache_table SET query_source = 'SELECT no' WHERE cache_name = 'broken'");
+    world.close_gate();
+    world.sql("INSERT INTO machine VALUES (9, 'saw')");
+    world.sql("UPDATE kv_cache_table SET query_source = 'SELECT no' WHERE cache_name = 'broken'");
     lapses(&world, "slow");
     lapses(&world, "broken");
     holds(lease(&world, "machine"), Option::is_some).unwrap();

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::fixtures::{LINE, MACHINE, during, line, machine};
-use crate::support::{Oracle, World, eventually, holds, seed};
+use crate::fixtures::{LINE, MACHINE, during, every_mode, line, machine};
+use crate::support::{Commands, Oracle, World, eventually, holds, seed};
 
 /// Enough rows for a fill to take many writes.
 const BIG: &str = "
@@ -37,12 +37,11 @@ fn writes_during_a_fill_are_not_lost() {
 fn a_transaction_open_at_registration_is_not_lost() {
     let world = World::new();
     let _daemon = world.mirror(MACHINE, &[]);
-    let mut session = world.postgres.connect();
-    session.batch_execute("BEGIN; INSERT INTO machine VALUES (9, 'in neither stream nor snapshot')").unwrap();
+    let mut session = world.postgres.begin("INSERT INTO machine VALUES (9, 'in neither stream nor snapshot')");
     world.register("machine");
-    let published = "SELECT tablename FROM pg_publication_tables WHERE tablename = 'machine'";
-    eventually("the table to be published", || holds(world.postgres.rows(published), |rows| !rows.is_empty()));
-    world.walcache.status(); // Time for a fill that would not wait.
+    world.postgres.shows("EXISTS (SELECT FROM pg_publication_tables WHERE tablename = 'machine')");
+    world.reaches("machine", "syncing");
+    world.streams_for("0 s", || assert_eq!(world.global().get("machine"), None));
     session.batch_execute("COMMIT").unwrap();
     world.converges(&machine());
 }
@@ -103,4 +102,15 @@ fn a_forced_sync_covers_the_named_cache_or_all() {
     eventually("one sync", || holds(counts(), |now| *now == [machines + 1, lines]));
     world.force_sync("");
     eventually("a sync of each", || holds(counts(), |now| *now == [machines + 2, lines + 1]));
+}
+
+#[test]
+fn the_audit_repairs_what_nothing_else_can_notice() {
+    let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "2s");
+    world.mirror_every_mode().terminate();
+    for Oracle { cache, .. } in every_mode() {
+        world.redis.run(&["MSET", &format!("config.{cache}.2"), "{}", &format!("config.{cache}.77"), "{}"]);
+    }
+    let _daemon = world.run();
+    world.recovers_every_mode();
 }

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::fixtures::{LINE, MACHINE, line, machine};
-use crate::support::{World, seed};
+use crate::fixtures::{LINE, MACHINE, during, line, machine};
+use crate::support::{Commands, World, seed};
 
 #[test]
 fn entries_of_other_writers_are_kept() {
@@ -73,25 +73,12 @@ fn the_key_can_be_off_or_renamed() {
 }
 
 #[test]
-fn a_second_pipeline_may_not_share_the_key() {
-    let world = World::new().with("CACHE_PREFIX", "first");
-    let _daemon = world.mirror(MACHINE, &[machine()]);
-    let refusal = world.cli(&["run", "--prefix", "second"]);
-    assert!(refusal.code == Some(1) && refusal.stderr.contains("--global-key"), "{refusal:?}");
-
-    let second = world.walcache.with("CACHE_PREFIX", "second").with("WALCACHE_GLOBAL_KEY", "off");
-    let mut other = second.spawn(&["run"]);
-    world.follows(&machine(), "UPDATE machine SET name = 'new'");
-    other.wait_until("the second pipeline to fill", || machine().compare(&world.postgres, &world.redis, &second));
-}
-
-#[test]
 fn a_removed_cache_leaves_it_beside_a_busy_foreign_writer() {
     let world = World::new();
     let _daemon = world.mirror(MACHINE, &[machine()]);
     let mut foreigner = world.redis.connect();
     let touch = || redis::cmd("APPEND").arg("global:config").arg(" ").exec(&mut foreigner).unwrap();
-    crate::fixtures::during(touch, || {
+    during(touch, || {
         world.sql("DELETE FROM kv_cache_table");
         world.vanishes("machine");
     });

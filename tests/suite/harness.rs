@@ -1,6 +1,6 @@
 //! The other tests are only as good as their servers and their check.
 
-use crate::support::{Oracle, World};
+use crate::support::{Commands, Oracle, World};
 
 #[test]
 fn servers_restart_on_the_same_port() {

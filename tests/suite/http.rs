@@ -15,8 +15,7 @@ fn it_is_ready_while_it_streams_with_no_first_fill_pending() {
     http.comes_to("/readyz", 200, "ok");
 
     // A first fill waits for a transaction that has written to its table.
-    let mut writer = world.postgres.connect();
-    writer.batch_execute("BEGIN; UPDATE machine SET name = 'saw'").unwrap();
+    let mut writer = world.postgres.begin("UPDATE machine SET name = 'saw'");
     world.register("machine");
     http.comes_to("/readyz", 503, "first fill");
     writer.batch_execute("COMMIT").unwrap();

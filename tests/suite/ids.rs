@@ -1,7 +1,7 @@
 //! What identifies the rows of a query.
 
 use crate::fixtures::LIBRARY;
-use crate::support::{Oracle, World, equal, eventually, holds};
+use crate::support::{Oracle, World};
 
 #[test]
 fn key_columns_win_over_the_id_column() {
@@ -53,18 +53,18 @@ fn rows_with_a_null_id_are_skipped_and_counted() {
         ALTER TABLE badge REPLICA IDENTITY FULL;
         INSERT INTO badge VALUES (1, 'a'), (NULL, 'b'), (NULL, 'c');";
     let _daemon = world.mirror(schema, &[]);
-    let caches = [
+    let queries = [
         ("direct", "SELECT * FROM badge"),
         ("reread", "SELECT id, upper(name) FROM badge"),
         ("refresh", "SELECT id + 1 AS id, name FROM badge"),
-    ]
-    .map(|(mode, query)| (world.cache("badge", mode, query), mode));
+    ];
+    let caches = world.cache_by_mode("badge", &queries);
     for (_, name) in &caches {
-        eventually("the count", || equal(world.reaches(name, "live")["skipped_rows"].as_u64(), Some(2)));
+        world.comes_to(name, "two rows short", |entry| entry["skipped_rows"] == 2);
     }
     let changes = ["UPDATE badge SET id = 2 WHERE name = 'b'", "UPDATE badge SET id = NULL WHERE name = 'a'"];
     world.all_follow(&caches, &changes);
     for (_, name) in &caches {
-        eventually("no dead letter", || holds(world.reaches(name, "live"), |entry| entry["dead_letters"] == 0));
+        assert_eq!(world.reaches(name, "live")["dead_letters"], 0);
     }
 }

@@ -1,8 +1,7 @@
-//! The least role and ACL that the manual gives are enough, and passwords stay secret.
+//! The least role and ACL that the manual gives are enough.
 
-use crate::doctor::fix_for;
 use crate::fixtures::{LIBRARY, MACHINE, SHELVES_WITH_BOOKS, machine};
-use crate::support::{Oracle, Redis, World, equal, eventually};
+use crate::support::{Commands, Oracle, Process, World, equal, eventually};
 
 fn create_role(world: &World, tables: &str) -> Result<(), String> {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/sql/role.sql");
@@ -15,8 +14,7 @@ fn create_role(world: &World, tables: &str) -> Result<(), String> {
 fn as_least_role(world: World, tables: &str) -> World {
     create_role(&world, tables).unwrap();
     world.sql("ALTER ROLE walcache PASSWORD 'pw'");
-    let url = world.postgres.url_as("walcache:pw");
-    world.with("DATABASE_URL", &url).with("WALCACHE_PUBLICATION", "walcache")
+    world.logged_in_as("walcache:pw").with("WALCACHE_PUBLICATION", "walcache")
 }
 
 #[test]
@@ -43,11 +41,7 @@ fn the_least_role_is_enough_and_its_notes_do_not_loop() {
     world.converges(&Oracle::table("kv_cache_table"));
     let before = (all("xmin"), world.full_syncs("machine"));
     // Longer than both the pause between notes and the retry of a bad row.
-    let started = std::time::Instant::now();
-    while started.elapsed().as_secs() < 3 {
-        world.follows(&machine, "UPDATE plant.machine SET name = random()");
-        std::thread::sleep(std::time::Duration::from_millis(200));
-    }
+    world.streams_for("3 s", || world.follows(&machine, "UPDATE plant.machine SET name = random()"));
     assert_eq!((all("xmin"), world.full_syncs("machine")), before);
 }
 
@@ -60,7 +54,7 @@ fn a_role_that_cannot_write_notes_works() {
     let mut daemon = world.run();
     world.register("machine");
     world.settles(&machine());
-    let refusals = |daemon: &crate::support::Process| daemon.log().matches("cannot write sync_state").count();
+    let refusals = |daemon: &Process| daemon.log().matches("cannot write sync_state").count();
     eventually("an attempt", || equal(refusals(&daemon), 1));
     world.follows(&machine(), "DELETE FROM machine WHERE id = 1");
     world.cli(&["status"]).succeeds("live");
@@ -112,61 +106,19 @@ fn the_least_acl_is_enough() {
 #[test]
 fn doctor_names_what_an_acl_lacks() {
     let world = with_least_acl();
-    world.redis.run(&[
-        "ACL",
-        "SETUSER",
-        "walcache",
-        "-multi",
-        "-exec",
-        "-unlink",
-        "-client",
-        "resetkeys",
-        "resetchannels",
-    ]);
+    world
+        .redis
+        .run(&Vec::from_iter("ACL SETUSER walcache -multi -exec -unlink -client resetkeys resetchannels".split(' ')));
     for (code, finding, rules) in [
         (1, "the ACL denies", "walcache +exec +multi"),
         (1, "the ACL denies", "walcache +unlink ~dev:config.*"),
         (0, "without client tracking", "+client|tracking"),
     ] {
-        let fix = fix_for(&world, code, finding);
+        let fix = world.doctors_fix(code, finding);
         assert!(fix.contains(rules), "{fix}");
         world.redis.run(&fix.split(',').next().unwrap().split(' ').collect::<Vec<_>>());
     }
     world.cli(&["doctor"]).succeeds("client tracking reports");
     assert_eq!(world.redis.keys(""), [""; 0]);
     let _daemon = world.mirror(MACHINE, &[machine()]);
-}
-
-#[test]
-fn no_password_is_printed_at_any_level() {
-    const SECRET: &str = "hunter2secret";
-    let world = World::new();
-    world.sql(&format!("{MACHINE} CREATE ROLE app LOGIN SUPERUSER PASSWORD '{SECRET}'"));
-    world.redis.run(&["ACL", "SETUSER", "app", "on", &format!(">{SECRET}"), "~*", "&*", "+@all"]);
-    let old_redis = Redis::new(&["--rename-command", "HELLO", ""]);
-    let login = |url: String| url.replace("//", &format!("//app:{SECRET}@"));
-    let (postgres, redis) = (world.postgres.url_as(&format!("app:{SECRET}")), login(world.redis.url()));
-    let world = world.with("DATABASE_URL", &postgres).with("REDIS_URL", &redis).with("RUST_LOG", "trace");
-    let daemon = world.run();
-    let mut printed = String::new();
-    let mut run = |code, arguments: &[&str]| {
-        let outcome = world.cli(arguments).reports(code, "");
-        printed += &(outcome.stdout + &outcome.stderr);
-    };
-    for command in ["add machine", "wait", "doctor", "status --json", "verify", "--help", "run -h", "completions zsh"] {
-        run(0, &command.split(' ').collect::<Vec<_>>());
-    }
-    for (flag, url) in [("--database-url", &postgres), ("--redis-url", &redis)] {
-        for (right, wrong) in [("@", "x@"), ("://", "x://"), ("127.0.0.1:", "127.0.0.1:x")] {
-            run(1, &["doctor", flag, &url.replace(right, wrong)]);
-        }
-        // A URL with its flag forgotten.
-        run(2, &["run", url]);
-        run(2, &["run", "--events", url]);
-    }
-    run(1, &["doctor", "--redis-url", &format!("{}?{SECRET}@127.0.0.1", world.redis.url())]);
-    run(1, &["doctor", "--redis-url", &login(old_redis.url())]);
-    printed += &daemon.log();
-    assert!(printed.contains("DEBUG"));
-    assert_eq!(printed.lines().find(|line| line.contains(SECRET)), None);
 }

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use walcache::{Pipeline, Settings};
 
-use crate::fixtures::{MACHINE, machine};
-use crate::support::{DEADLINE, World, equal, eventually};
+use crate::fixtures::{MACHINE, REGISTRY, machine};
+use crate::support::{DEADLINE, World};
 
 fn settings(world: &World) -> Settings {
     let mut settings = Settings::new(world.postgres.url());
@@ -16,7 +16,7 @@ fn settings(world: &World) -> Settings {
 #[test]
 fn the_example_fills_the_caches_and_stops() {
     let world = World::new();
-    world.sql(&[MACHINE, include_str!("../../sql/registry.sql")].concat());
+    world.sql(&[MACHINE, REGISTRY].concat());
     world.register("machine");
     // What cargo sets for a test would make it rebuild dependencies.
     let is_kept = |name: &str| !["CARGO_PKG_", "CARGO_MANIFEST_", "PG"].iter().any(|start| name.starts_with(start));
@@ -44,6 +44,5 @@ fn it_reports_refused_settings_and_stops_when_dropped() {
     runtime.block_on(pipeline.wait(DEADLINE)).unwrap();
     assert!(pipeline.status().is_healthy());
     drop(pipeline);
-    let sessions = "SELECT count(*) FROM pg_stat_activity WHERE application_name LIKE 'walcache%'";
-    eventually("its connections to close", || equal(world.postgres.value(sessions), "0"));
+    world.postgres.shows("NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name LIKE 'walcache%')");
 }

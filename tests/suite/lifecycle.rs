@@ -1,7 +1,9 @@
 //! Starting, stopping and starting again.
 
+use std::time::Duration;
+
 use crate::fixtures::{LINE, MACHINE, machine};
-use crate::support::{Signal, World, equal, eventually};
+use crate::support::{Commands, Signal, World, equal, eventually, eventually_within, holds};
 
 #[test]
 fn run_creates_the_registry_the_publication_and_the_slot() {
@@ -44,13 +46,18 @@ fn a_restart_resumes_with_no_full_sync_and_no_repeated_event() {
 }
 
 #[test]
-fn a_second_copy_waits_and_takes_over() {
+fn a_second_copy_waits_and_takes_over_within_two_seconds_and_with_no_full_sync() {
     let world = World::new();
     let leader = world.mirror(MACHINE, &[machine()]);
     let standby = world.walcache.spawn(&["run"]);
+    standby.logs("waiting as standby");
     world.follows(&machine(), "UPDATE machine SET name = 'by the leader'");
+    let syncs = world.full_syncs("machine");
     leader.kill();
+    let takes_over = || holds(standby.log(), |log| log.contains("taking over"));
+    eventually_within(Duration::from_secs(2), "the takeover", takes_over);
     world.follows(&machine(), "UPDATE machine SET name = 'by the standby'");
+    assert_eq!(world.full_syncs("machine"), syncs);
     standby.terminate();
 }
 

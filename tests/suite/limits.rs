@@ -1,11 +1,10 @@
-//! Heavy load, and what happens at and past each limit.
+//! What happens at and past each limit.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::every_mode::both_modes;
-use crate::fixtures::{LINE, MACHINE, during, line, machine};
-use crate::support::{Oracle, Postgres, Redis, World, equal, eventually, eventually_within};
+use crate::fixtures::{LINE, both_modes, during, line};
+use crate::support::{Commands, Oracle, World, equal, eventually, eventually_within};
 
 const BIG: &str = "CREATE TABLE big (id int PRIMARY KEY, name text);";
 
@@ -46,7 +45,7 @@ fn rows_of_many_mebibytes_arrive_and_one_past_the_limit_is_a_dead_letter() {
     world.fill_modes("big", &oracles);
     let dead_letters_reach = |count: u32| {
         for Oracle { cache, .. } in &oracles {
-            eventually("dead letters", || equal(world.walcache.cache_status(cache)?["dead_letters"].clone(), count));
+            world.comes_to(cache, "counting them", |entry| entry["dead_letters"] == count);
         }
     };
     world.sql("INSERT INTO big VALUES (1, repeat('x', 6 << 20)), (2, 'small')");
@@ -80,41 +79,38 @@ fn the_largest_cache_leaves_the_global_key_until_it_fits_again() {
 }
 
 #[test]
-fn a_redis_outage_under_heavy_writes_is_caught_up_from_the_wal() {
-    let world = World::on(Postgres::new(&[]), Redis::new(&["--appendonly", "yes"]));
-    let _daemon = world.mirror_every_mode();
-    let syncs = world.full_syncs("machine");
-    world.redis.stop();
+fn kill_9_midway_through_an_oversize_transaction() {
+    let (world, big) = (World::new().with("WALCACHE_GLOBAL_KEY", "off"), Oracle::table("big"));
+    let daemon = world.mirror("CREATE TABLE big (id int PRIMARY KEY, n int)", std::slice::from_ref(&big));
+    let rows = || world.redis.command::<u32>(&["SCARD", "config.big.index"]);
+    // Few keys for many changes. The last row shows whether the end has been applied.
     world.sql(
-        "DO $$ BEGIN FOR round IN 1..300 LOOP
-             INSERT INTO machine SELECT n, round FROM generate_series(round * 10, round * 10 + 99) n
-                 ON CONFLICT (id) DO UPDATE SET name = excluded.name;
-             DELETE FROM machine WHERE id = round * 7;
-             COMMIT;
-         END LOOP; END $$",
+        "DO $$ BEGIN
+             INSERT INTO big SELECT id, 0 FROM generate_series(1, 10000) id;
+             FOR round IN 1..25 LOOP UPDATE big SET n = round; END LOOP;
+             INSERT INTO big VALUES (0, 0);
+         END $$",
     );
-    world.redis.start();
-    world.recovers_every_mode();
-    assert_eq!(world.full_syncs("machine"), syncs);
-}
-
-#[test]
-fn heavy_writes_to_other_tables_keep_no_wal() {
-    let world = World::new();
-    let _daemon = world.mirror(&[MACHINE, "CREATE TABLE other (n int)"].concat(), &[machine()]);
-    let mut application = world.postgres.connect();
-    let write = move || {
-        let sql = "TRUNCATE other; INSERT INTO other SELECT generate_series(1, 2000); SELECT pg_sleep(0.01)";
-        application.batch_execute(sql).unwrap();
-    };
-    let start = world.postgres.value("SELECT pg_current_wal_lsn()");
-    during(write, || {
-        eventually("the slot to let go of WAL", || {
-            // Postgres moves restart_lsn only to a list of running transactions, which a checkpoint writes.
-            world.sql("CHECKPOINT");
-            let moved = format!("SELECT restart_lsn - '{start}' > 5e6 FROM pg_replication_slots");
-            equal(world.postgres.value(&moved), "t")
-        });
+    let mut connection = world.redis.connect();
+    eventually("the first piece", || {
+        // Polls fast, and holds back the next piece in the same step.
+        for _ in 0..500 {
+            if rows() > 0 {
+                return redis::cmd("CLIENT")
+                    .arg(&["PAUSE", "30000", "WRITE"])
+                    .exec(&mut connection)
+                    .map_err(|e| e.to_string());
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Err("none has come".into())
     });
-    world.recovers("machine", &[machine()]);
+    assert_eq!(rows(), 10_000, "the transaction should be applied in part");
+    world.reaches("big", "behind");
+    daemon.kill();
+    assert_eq!(world.walcache.cache_status("big").unwrap()["state"], "behind");
+    world.redis.run(&["CLIENT", "UNPAUSE"]);
+    let _daemon = world.run();
+    world.settles(&big);
+    assert_eq!(world.full_syncs("big"), 1);
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::fixtures::{LIBRARY, MACHINE, SHELVES_WITH_BOOKS, machine};
-use crate::support::{Http, World, equal, eventually, optional_tool, scratch_dir};
+use crate::support::{Commands, Http, World, equal, eventually, optional_tool, scratch_dir};
 
 /// The registry is a cache too, so walcache's own late writes to it would count as changes.
 const QUIET_REGISTRY: &str =

@@ -1,21 +1,14 @@
-//! What walcache must never do to the primary, and the audit behind everything else.
+//! What walcache must never do to the primary.
 
-use crate::every_mode::every_mode;
-use crate::fixtures::{LINE, MACHINE, machine};
-use crate::support::{Oracle, Signal, World, eventually, holds};
+use crate::fixtures::{GATE, LINE, MACHINE, during, machine};
+use crate::support::{Commands, Signal, World, equal, eventually, holds};
 
 fn set_synchronous_standbys(world: &World, names: &str) {
     world.sql(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"));
     world.sql("SELECT pg_reload_conf()");
-    world.postgres_shows(&format!("current_setting('synchronous_standby_names') = '{names}'"));
+    world.postgres.shows(&format!("current_setting('synchronous_standby_names') = '{names}'"));
     // Commits wait only once the checkpointer has read it too.
     world.sql("CHECKPOINT");
-}
-
-/// Waits until the walsender has heard from walcache over several of its beats.
-fn some_reports_pass(world: &World) {
-    let now = world.postgres.value("SELECT now() + '2.5 s'");
-    world.postgres_shows(&format!("SELECT bool_and(reply_time > '{now}') FROM pg_stat_replication"));
 }
 
 #[test]
@@ -28,8 +21,7 @@ fn it_never_releases_a_commit_that_waits_for_a_synchronous_standby() {
     eventually("the commit to be streamed", || {
         holds(world.row("machine", "1").unwrap(), |row| row["name"] == "waiting")
     });
-    some_reports_pass(&world);
-    assert!(!commit.is_finished());
+    world.streams_for("2.5 s", || assert!(!commit.is_finished()));
     set_synchronous_standbys(&world, "");
     commit.join().unwrap().unwrap();
     world.recovers_every_mode();
@@ -41,7 +33,7 @@ fn it_never_takes_the_place_of_a_real_synchronous_standby() {
     let standby = world.postgres.standby();
     // Among equals, Postgres prefers whoever connected first.
     standby.stop();
-    world.postgres_shows("NOT EXISTS (SELECT FROM pg_stat_replication)");
+    world.postgres.shows("NOT EXISTS (SELECT FROM pg_stat_replication)");
     let _daemon = world.mirror_every_mode();
     standby.start();
     set_synchronous_standbys(&world, "*");
@@ -58,15 +50,12 @@ fn it_never_takes_the_place_of_a_real_synchronous_standby() {
 #[test]
 fn a_sync_gives_way_to_the_applications_ddl() {
     let world = World::new().with("WALCACHE_QUERY_TIMEOUT", "10min");
-    let gate = "CREATE FUNCTION gate(id int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
-                    WHILE NOT pg_try_advisory_xact_lock_shared(7) LOOP PERFORM pg_sleep(0.02); END LOOP; RETURN id;
-                END $$; SELECT pg_advisory_lock(7)";
-    let _daemon = world.mirror(&[LINE, gate].concat(), &[]);
-    let slow = Oracle::new("slow", "SELECT *, gate(id) FROM line");
-    world.register_query("line", &slow.cache, &slow.query);
-    world.postgres_shows("SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+    let _daemon = world.mirror(&[LINE, GATE].concat(), &[]);
+    world.close_gate();
+    let slow = world.cache("line", "slow", "SELECT *, gated(name) FROM line");
+    world.stalls_at_gate();
     world.sql("SET LOCAL lock_timeout = '10s'; ALTER TABLE line ADD rpm int DEFAULT 7");
-    world.sql("SELECT pg_advisory_unlock(7)");
+    world.open_gate();
     world.recovers("line", &[slow]);
 }
 
@@ -79,9 +68,9 @@ fn outgrow_the_limit(world: &World) {
     for _ in 0..2 {
         world.sql("UPDATE machine SET name = name || '!'");
         world.waste_wal(4);
-        world.postgres_shows(
-            "NOT EXISTS (SELECT FROM pg_replication_slots WHERE pg_current_wal_lsn() - restart_lsn > 40e6)",
-        );
+        world
+            .postgres
+            .shows("NOT EXISTS (SELECT FROM pg_replication_slots WHERE pg_current_wal_lsn() - restart_lsn > 40e6)");
     }
 }
 
@@ -112,8 +101,7 @@ fn wal_that_a_long_transaction_pins_costs_no_slot() {
     let world = with_wal_limit();
     let _daemon = world.mirror(MACHINE, &[machine()]);
     let syncs = world.full_syncs("machine");
-    let mut application = world.postgres.connect();
-    application.batch_execute("BEGIN; UPDATE machine SET name = 'at last'").unwrap();
+    let mut application = world.postgres.begin("UPDATE machine SET name = 'at last'");
     for _ in 0..4 {
         world.waste_wal(1);
         world.slot_catches_up();
@@ -124,12 +112,31 @@ fn wal_that_a_long_transaction_pins_costs_no_slot() {
 }
 
 #[test]
-fn the_audit_repairs_what_nothing_else_can_notice() {
-    let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "2s");
-    world.mirror_every_mode().terminate();
-    for Oracle { cache, .. } in every_mode() {
-        world.redis.run(&["MSET", &format!("config.{cache}.2"), "{}", &format!("config.{cache}.77"), "{}"]);
-    }
-    let _daemon = world.run();
-    world.recovers_every_mode();
+fn heavy_writes_to_other_tables_keep_no_wal() {
+    let world = World::new();
+    let _daemon = world.mirror(&[MACHINE, "CREATE TABLE other (n int)"].concat(), &[machine()]);
+    let mut application = world.postgres.connect();
+    let write = move || {
+        let sql = "TRUNCATE other; INSERT INTO other SELECT generate_series(1, 2000); SELECT pg_sleep(0.01)";
+        application.batch_execute(sql).unwrap();
+    };
+    let start = world.postgres.value("SELECT pg_current_wal_lsn()");
+    during(write, || {
+        eventually("the slot to let go of WAL", || {
+            // Postgres moves restart_lsn only to a list of running transactions, which a checkpoint writes.
+            world.sql("CHECKPOINT");
+            let moved = format!("SELECT restart_lsn - '{start}' > 5e6 FROM pg_replication_slots");
+            equal(world.postgres.value(&moved), "t")
+        });
+    });
+    world.recovers("machine", &[machine()]);
+}
+
+#[test]
+fn registering_a_table_without_a_key_never_breaks_its_writes() {
+    let world = World::new();
+    let _daemon = world.mirror("CREATE TABLE loose AS SELECT 1 AS id", &[]);
+    world.register("loose");
+    world.reaches("loose", "live");
+    assert_eq!(world.postgres.value("UPDATE loose SET id = 2 RETURNING id"), "2");
 }

@@ -1,8 +1,7 @@
 //! Postgres restarts, loses the slot or the publication, goes back in time, or fails over.
 
-use crate::every_mode::every_mode;
-use crate::fixtures::{during, machine};
-use crate::support::{Postgres, Process, Redis, Signal, World, eventually, holds};
+use crate::fixtures::{during, every_mode, machine};
+use crate::support::{Postgres, Process, Signal, World, eventually, holds};
 
 const SLOT: &str = "'walcache_postgres'";
 const CHANGES: &str = "INSERT INTO machine VALUES (4, 'drill'); UPDATE machine SET name = 'saw' WHERE id = 2;
@@ -69,7 +68,7 @@ fn a_fast_shutdown_does_not_wait_for_redis() {
 
 #[test]
 fn a_crash_takes_back_commits_that_a_query_had_seen() {
-    let world = World::on(Postgres::new(&["wal_writer_delay=10s"]), Redis::new(&[]));
+    let world = World::on_postgres(Postgres::new(&["wal_writer_delay=10s"]));
     let _daemon = world.mirror_every_mode();
     // Visible at once, and in the WAL on disk only some time later.
     world.sql(&format!("SET synchronous_commit = off; {CHANGES}"));
@@ -206,8 +205,7 @@ fn with_standby() -> (World, Postgres, Process) {
 
 fn await_replay(world: &World, standby: &Postgres) {
     let end = world.postgres.value("SELECT pg_current_wal_flush_lsn()");
-    let replayed = format!("SELECT pg_last_wal_replay_lsn() >= '{end}'");
-    eventually("the standby to catch up", || holds(standby.value(&replayed), |done| done == "t"));
+    standby.shows(&format!("pg_last_wal_replay_lsn() >= '{end}'"));
 }
 
 /// From Postgres 17 on, copies the slot to the standby. Says whether it did.

@@ -9,14 +9,14 @@ mod schema;
 use fastrand::Rng;
 
 use self::grammar::Case;
-use crate::support::{Postgres, Redis, World, seed};
+use crate::support::{Postgres, World, seed, setting};
 
 const GROUP: usize = 50;
 const ROUNDS: usize = 25;
 
 #[test]
 fn generated_queries_stay_equal_to_postgres() {
-    let cases = std::env::var("WALCACHE_TEST_CASES").map_or(2 * GROUP, |text| text.parse().expect("a number of cases"));
+    let cases = setting("WALCACHE_TEST_CASES", 2 * GROUP);
     for seed in (seed()..).take(cases.div_ceil(GROUP)) {
         println!("group with seed {seed}");
         run_group(&mut Rng::with_seed(seed));
@@ -25,7 +25,7 @@ fn generated_queries_stay_equal_to_postgres() {
 
 fn run_group(rng: &mut Rng) {
     // Compiling the oracle's queries, or parsing the shared document for each cache, would take most of the time.
-    let world = World::on(Postgres::new(&["jit=off"]), Redis::new(&[])).with("WALCACHE_GLOBAL_KEY", "off");
+    let world = World::on_postgres(Postgres::new(&["jit=off"])).with("WALCACHE_GLOBAL_KEY", "off");
     world.sql(&schema::create(rng));
     let cases: Vec<_> = (0..GROUP).map(|number| Case::generate(&format!("q{number}"), rng)).collect();
     let _daemon = world.run();

@@ -1,7 +1,7 @@
 //! Lookups, sorted sets, hashes, TTLs and invalidation.
 
 use crate::fixtures::toasted;
-use crate::support::{Model, Oracle, Process, Signal, World, equal, eventually, holds, seed};
+use crate::support::{Commands, Model, Oracle, Process, Signal, World, eventually, holds, seed};
 
 const ITEM: &str = "
     CREATE TABLE item (id int PRIMARY KEY, tenant text, price numeric, at timestamptz, up bool, body text);
@@ -158,9 +158,7 @@ fn rows_with_a_ttl_last_while_walcache_is_healthy_and_come_back_with_it() {
     let world = World::new();
     let oracles = [Oracle::new("c", "SELECT * FROM item").modelled(Model { ttl_seconds: Some(2), ..sets_only() })];
     let mut daemon = start(&world, &oracles);
-    world.redis.run(&["SET", "clock", "", "PX", "3000"]);
-    eventually("more than a TTL to pass", || equal(world.redis.get("clock"), None));
-    world.compare(&oracles[0]).unwrap();
+    world.streams_for("2.5 s", || world.compare(&oracles[0]).unwrap());
     assert_eq!(world.full_syncs("c"), 1);
     daemon.signal(Signal::SIGKILL);
     eventually("the rows to expire", || holds(world.redis.keys("config.c."), |keys| keys == &["config.c.index"]));

@@ -14,7 +14,7 @@ fn a_refresh_writes_only_the_differences() {
     redis::cmd("WATCH").arg("config.top.1").exec(&mut watcher).unwrap();
 
     world.sql("UPDATE book SET shelf_id = 3");
-    eventually("a refresh that finds nothing", || holds(world.full_syncs("top"), |count| *count > 1));
+    world.has_synced("top", 2);
     world.follows(&top, "UPDATE book SET title = 'Cases' WHERE id = 3");
     world.follows(&top, "UPDATE book SET title = 'Codes' WHERE id = 3");
 
@@ -97,6 +97,6 @@ fn refresh_seconds_also_syncs_a_direct_cache_and_no_other() {
     let _daemon = world.mirror(LIBRARY, &[Oracle::table("shelf")]);
     world.register_with("book", &[("refresh_seconds", "1")]);
     world.settles_as(&Oracle::table("book"), "direct");
-    eventually("two more syncs", || holds(world.full_syncs("book"), |count| *count >= 3));
+    world.has_synced("book", 3);
     assert_eq!(world.full_syncs("shelf"), 1);
 }

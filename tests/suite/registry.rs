@@ -139,6 +139,8 @@ fn a_missing_table_harms_only_its_cache_until_it_appears() {
     world.register("line");
     assert!(world.reaches("line", "error")["error"].as_str().unwrap().contains("line"));
     beside_line(&world, "error t");
+    world.register("machines");
+    world.fails_with("machines", "did you mean \"machine\"");
     world.follows(&machine(), "UPDATE machine SET name = 'unharmed'");
 
     world.follows(&line(), LINE);
@@ -168,19 +170,9 @@ fn in_a_clash_of_names_the_running_cache_wins() {
         "INSERT INTO kv_cache_table (id, table_name, cache_name) OVERRIDING SYSTEM VALUE
          VALUES (-1, 'line', 'machine'), (-2, 'line', 'machine.spare')",
     );
-    let losers = "SELECT count(*) FROM kv_cache_table WHERE table_name = 'line' AND sync_state = 'error'";
-    eventually("both newcomers to fail", || equal(world.postgres.value(losers), "2"));
+    world.postgres.shows("SELECT count(*) = 2 FROM kv_cache_table WHERE table_name = 'line' AND sync_state = 'error'");
     world.follows(&machine(), "UPDATE machine SET name = 'winner'");
 
     world.sql("DELETE FROM kv_cache_table WHERE id <> -1");
     world.converges(&Oracle::new("machine", "TABLE line"));
-}
-
-#[test]
-fn registering_a_table_without_a_key_never_breaks_its_writes() {
-    let world = World::new();
-    let _daemon = world.mirror("CREATE TABLE loose AS SELECT 1 AS id", &[]);
-    world.register("loose");
-    eventually("a verdict", || holds(world.walcache.cache_status("loose")?, |entry| entry["state"] != "syncing"));
-    assert_eq!(world.postgres.value("UPDATE loose SET id = 2 RETURNING id"), "2");
 }

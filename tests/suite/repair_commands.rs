@@ -1,7 +1,7 @@
 //! `resync`, `slot reset` and `slot drop`.
 
 use crate::fixtures::{LINE, MACHINE, during, line, machine};
-use crate::support::World;
+use crate::support::{Commands, World};
 
 fn syncs(world: &World) -> [u64; 2] {
     ["machine", "line"].map(|cache| world.walcache.cache_status(cache).unwrap()["full_syncs"].as_u64().unwrap())
@@ -11,18 +11,8 @@ fn syncs(world: &World) -> [u64; 2] {
 fn resync_and_slot_reset_return_when_done_and_never_empty_a_cache() {
     let world = World::new();
     let _daemon = world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]);
-    let read = || {
-        assert_eq!(
-            world.redis.command::<(u64,)>(&[
-                "EVAL",
-                "return {redis.call('SCARD', KEYS[1]) + redis.call('EXISTS', KEYS[2])}",
-                "2",
-                "config.machine.index",
-                "config.machine.1"
-            ]),
-            (3,)
-        )
-    };
+    let script = "return redis.call('SCARD', 'config.machine.index') + redis.call('EXISTS', 'config.machine.1')";
+    let read = || assert_eq!(world.redis.command::<u64>(&["EVAL", script, "0"]), 3);
     during(read, || {
         world.cli(&["resync", "machine"]).succeeds("Synced machine");
         assert_eq!(syncs(&world), [2, 1]);

@@ -1,7 +1,7 @@
 //! Rows and their ids: changes, large values and keys.
 
 use crate::fixtures::{MACHINE, machine, toasted};
-use crate::support::{Oracle, World};
+use crate::support::{Commands, Oracle, World};
 
 #[test]
 fn changes_reach_the_prefixed_keys() {

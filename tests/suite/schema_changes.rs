@@ -1,19 +1,12 @@
 //! DDL that changes a result with no word in the stream, on a direct and a re-read cache.
 
-use crate::every_mode::{both_modes, every_mode};
-use crate::fixtures::{LINE, line};
+use crate::fixtures::{LINE, PARTITIONED, REGISTRY, both_modes, every_mode, line};
 use crate::support::{Oracle, Process, World, equal, eventually};
 
 const ITEM: &str = "
     CREATE TYPE mood AS ENUM ('calm', 'busy');
     CREATE TABLE item (id int PRIMARY KEY, name text, n int, mood mood, moods mood[]);
     INSERT INTO item VALUES (1, 'a', 1, 'calm', '{busy}'), (2, 'b', 2, 'calm', NULL);";
-
-pub const PARTITIONED: &str = "
-    CREATE TABLE item (id int PRIMARY KEY, name text) PARTITION BY RANGE (id);
-    CREATE TABLE low PARTITION OF item FOR VALUES FROM (0) TO (10);
-    CREATE TABLE high PARTITION OF item FOR VALUES FROM (10) TO (20);
-    INSERT INTO item VALUES (1, 'a'), (2, 'b'), (11, 'c');";
 
 /// Each change must alter what `table` holds, and must show in both of its caches.
 #[track_caller]
@@ -167,7 +160,7 @@ fn a_table_loses_its_replica_identity_and_regains_it() {
     eventually("the application's updates to work", || world.postgres.try_rows("UPDATE item SET n = 9"));
     world.recovers("item", &both_modes("item"));
     world.sql("UPDATE kv_cache_table SET refresh_seconds = NULL; ALTER TABLE item REPLICA IDENTITY DEFAULT");
-    world.postgres_shows("SELECT count(*) = 1 FROM pg_publication_tables WHERE tablename = 'item'");
+    world.postgres.shows("SELECT count(*) = 1 FROM pg_publication_tables WHERE tablename = 'item'");
     world.recovers("item", &both_modes("item"));
 }
 
@@ -179,9 +172,8 @@ fn the_registry_is_dropped_and_recreated() {
     world.reaches("kv_cache_table", "error");
     world.recovers_every_mode();
     world.sql(&format!(
-        "{LINE} {} INSERT INTO kv_cache_table SELECT * FROM saved WHERE cache_name IS DISTINCT FROM 'machine_newest';
-         INSERT INTO kv_cache_table (id, table_name) VALUES (99, 'line')",
-        include_str!("../../sql/registry.sql")
+        "{LINE} {REGISTRY} INSERT INTO kv_cache_table SELECT * FROM saved WHERE cache_name IS DISTINCT FROM 'machine_newest';
+         INSERT INTO kv_cache_table (id, table_name) VALUES (99, 'line')"
     ));
     world.vanishes("machine_newest");
     world.settles(&line());
@@ -195,12 +187,10 @@ fn a_change_just_after_its_table_was_planned_is_not_missed() {
     let tables = "CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE z (LIKE a INCLUDING ALL); INSERT INTO a VALUES (1, 1)";
     let daemon = world.mirror(tables, &[first.clone(), Oracle::table("z")]);
     // A later write to the registry would make it look again.
-    let noted = "SELECT count(*) FROM kv_cache_table WHERE sync_state = 'live'";
-    eventually("the states to be noted", || equal(world.postgres.value(noted), "2"));
+    world.postgres.shows("SELECT count(*) = 2 FROM kv_cache_table WHERE sync_state = 'live'");
     daemon.terminate();
     // Planning has done `a`, and cannot end while it waits for `z`.
-    let mut gate = world.postgres.connect();
-    gate.batch_execute("BEGIN; LOCK z").unwrap();
+    let mut gate = world.postgres.begin("LOCK z");
     let mut daemon = world.walcache.spawn(&["run"]);
     let only_z_is_left = "SELECT count(*) FILTER (WHERE wait_event_type = 'Lock') = 1
                              AND count(*) FILTER (WHERE state <> 'idle' OR state_change > now() - interval '20 ms') = 1

@@ -17,7 +17,7 @@ fn assert_refuses(walcache: &Walcache, arguments: &[&str], code: i32, mentions: 
 
 #[test]
 fn wal_level_must_be_logical() {
-    let world = World::on(Postgres::new(&["wal_level=replica"]), Redis::new(&[]));
+    let world = World::on_postgres(Postgres::new(&["wal_level=replica"]));
     assert_refuses(&world.walcache, &["run"], 1, &["wal_level", "logical", "restart"]);
 }
 
@@ -28,8 +28,7 @@ fn a_role_needs_its_password_and_the_replication_privilege() {
     let wrong = world.postgres.url_as(&format!("app:{SECRET}x"));
     assert_refuses(&world.walcache, &["run", "--database-url", &wrong], 1, &["password", "app"]);
 
-    let url = world.postgres.url_as("app");
-    let world = world.with("DATABASE_URL", &url).with("PGPASSWORD", SECRET);
+    let world = world.logged_in_as("app").with("PGPASSWORD", SECRET);
     assert_refuses(&world.walcache, &["run"], 1, &["ALTER ROLE", "app", "REPLICATION"]);
 
     world.sql("ALTER ROLE app REPLICATION");
@@ -58,7 +57,7 @@ fn a_missing_database_is_named() {
 
 #[test]
 fn redis_needs_its_password() {
-    let world = World::on(Postgres::new(&[]), Redis::new(&["--requirepass", "another"]));
+    let world = World::on_redis(Redis::new(&["--requirepass", "another"]));
     let wrong = format!("redis://:{SECRET}@127.0.0.1:{}", world.redis.port());
     assert_refuses(&world.walcache, &["run", "--redis-url", &wrong], 1, &["redis", "password"]);
     assert_refuses(&world.walcache, &["run"], 1, &["redis", "password"]);
@@ -75,14 +74,4 @@ fn wrong_usage_exits_2_and_help_hides_passwords() {
 
     let help = walcache.cli(&["run", "--help"]);
     assert!(help.code == Some(0) && help.stdout.contains("DATABASE_URL") && !help.stdout.contains(SECRET), "{help:?}");
-}
-
-#[test]
-fn a_url_in_place_of_a_name_is_not_printed() {
-    let walcache = crate::support::Walcache::new("postgres://nobody@127.0.0.1:1/none", "redis://127.0.0.1:1");
-    for command in ["add", "remove", "explain", "verify", "resync"] {
-        let said =
-            walcache.cli(&[command, "postgres://user:hunter2@127.0.0.1/app"]).refuses(2, "--database-url").stderr;
-        assert!(!said.contains("hunter2"), "{said}");
-    }
 }

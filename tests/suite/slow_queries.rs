@@ -1,45 +1,27 @@
 //! A cache that must wait, for a commit to become visible or for its own query, holds up no other.
 
-use crate::fixtures::{LIBRARY, LINE, SHELVES_WITH_BOOKS};
-use crate::support::{Oracle, Postgres, Redis, World, equal, eventually, holds};
-
-/// `gated(x)` gives `x`, but only while the gate is open. A sequence shows its value to every snapshot.
-const GATE: &str = "
-    CREATE SEQUENCE gate;
-    CREATE FUNCTION gated(value text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
-    BEGIN
-        WHILE (SELECT last_value FROM gate) > 1 LOOP PERFORM pg_sleep(0.02); END LOOP;
-        RETURN value;
-    END $$;";
-const CLOSE: &str = "SELECT setval('gate', 2)";
-const OPEN: &str = "SELECT setval('gate', 1)";
+use crate::fixtures::{GATE, LIBRARY, LINE, SHELVES_WITH_BOOKS};
+use crate::support::{Oracle, Postgres, World, eventually, holds};
 
 /// One cache in each mode, on a table of their own.
-fn bystanders(world: &World) -> [(Oracle, &'static str); 3] {
+fn bystanders(world: &World) -> Vec<(Oracle, &'static str)> {
     world.sql(LINE);
-    let caches = [
+    let queries = [
         ("direct", "SELECT * FROM line"),
         ("reread", "SELECT id, upper(name) FROM line"),
         ("refresh", "SELECT id, rank() OVER (ORDER BY name), name FROM line"),
-    ]
-    .map(|(mode, query)| (world.cache("line", mode, query), mode));
-    world.all_follow(&caches, &[]);
-    caches
+    ];
+    world.cache_by_mode("line", &queries)
 }
 
 fn keep_flowing(world: &World, caches: &[(Oracle, &str)]) {
     world.all_follow(caches, &["UPDATE line SET name = name || '+'"; 3]);
 }
 
-fn await_backend(world: &World, wait_event: &str) {
-    let sql = format!("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = '{wait_event}')");
-    eventually(wait_event, || equal(world.postgres.value(&sql), "t"));
-}
-
 #[test]
 fn a_commit_held_invisible_by_an_absent_standby_still_lands() {
     let postgres = Postgres::new(&["synchronous_standby_names=absent", "synchronous_commit=local"]);
-    let world = World::on(postgres, Redis::new(&[]));
+    let world = World::on_postgres(postgres);
     let _daemon = world.mirror(LIBRARY, &[Oracle::table("book")]);
     let held = [
         (world.cache("shelf", "shelves", SHELVES_WITH_BOOKS), "reread"),
@@ -52,7 +34,7 @@ fn a_commit_held_invisible_by_an_absent_standby_still_lands() {
     let commit = std::thread::spawn(move || {
         session.batch_execute("SET synchronous_commit = on; UPDATE book SET shelf_id = 3, title = 'Aqua' WHERE id = 2")
     });
-    await_backend(&world, "SyncRep");
+    world.postgres.shows("EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep')");
     eventually("the stream to bring it", || holds(world.row("book", "2").unwrap(), |row| row["title"] == "Aqua"));
     assert_eq!(world.postgres.value("SELECT title FROM book WHERE id = 2"), "Red");
     world.reaches("shelves", "behind");
@@ -74,14 +56,14 @@ fn slow_queries_delay_no_other_cache(query: &str, mode: &str) {
     world.all_follow(&slow, &[]);
     let others = bystanders(&world);
 
-    world.sql(CLOSE);
+    world.close_gate();
     world.sql("UPDATE book SET title = 'stalled' WHERE id = 1");
-    await_backend(&world, "PgSleep");
+    world.stalls_at_gate();
     keep_flowing(&world, &others);
     world.settles(&world.cache("shelf", "newcomer", SHELVES_WITH_BOOKS));
     world.sql("UPDATE book SET title = 'queued' WHERE id = 2");
 
-    world.sql(OPEN);
+    world.open_gate();
     world.all_follow(&slow, &[]);
 }
 
@@ -101,11 +83,11 @@ fn a_restart_does_not_lose_queued_rereads() {
     let daemon = world.mirror(&[LIBRARY, GATE].concat(), &[Oracle::table("book")]);
     let slow = world.cache("book", "slow", "SELECT id, gated(title) FROM book");
     world.settles(&slow);
-    world.sql(CLOSE);
+    world.close_gate();
     world.follows(&Oracle::table("book"), "UPDATE book SET title = 'checkpointed' WHERE id = 1");
     daemon.kill();
 
-    world.sql(OPEN);
+    world.open_gate();
     let _daemon = world.run();
     world.settles(&slow);
 }

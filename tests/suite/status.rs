@@ -27,7 +27,7 @@ fn status_describes_a_running_daemon() {
     assert!(table.code == Some(0) && has_row, "{table:?}");
 
     world.sql("INSERT INTO machine VALUES (4, 'saw')");
-    eventually("the new count", || equal(world.walcache.cache_status("machine")?["rows"].clone(), 3));
+    world.comes_to("machine", "a row larger", |entry| entry["rows"] == 3);
 }
 
 #[test]

@@ -20,8 +20,7 @@ fn it_shows_each_cache_and_keeps_names_and_errors_as_text() {
     for (cache, state) in [("tags", "live"), ("broken", "error"), ("unbound", "error")] {
         world.reaches(cache, state);
     }
-    let mut writer = world.postgres.connect();
-    writer.batch_execute("BEGIN; UPDATE machine SET name = 'saw'").unwrap();
+    let _writer = world.postgres.begin("UPDATE machine SET name = 'saw'");
     world.register("machine");
     world.reaches("machine", "syncing");
     let head = http.get("/").is(200, "<title>").head;

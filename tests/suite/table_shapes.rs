@@ -1,7 +1,7 @@
 //! Every kind of table, alone and as the joined side of a query.
 
 use crate::fixtures::{LIBRARY, SHELVES_WITH_BOOKS, toasted};
-use crate::support::{Oracle, Postgres, Redis, World};
+use crate::support::{Oracle, Postgres, World};
 
 /// Caches `table`, which has the columns `id`, `shelf_id` and `title`, both whole and gathered by shelf.
 fn alone_and_joined(world: &World, table: &str, modes: [&'static str; 2]) -> [(Oracle, &'static str); 2] {
@@ -108,7 +108,7 @@ fn quoted_names_and_other_schemas_in_a_database_that_is_not_utf8() {
         CREATE TABLE "Dépôt"."it's ""Odd"".x" (LIKE book INCLUDING ALL, "Größe ""m""" text DEFAULT 'ñ', "select" int);
         CREATE TABLE annex.book (LIKE book INCLUDING ALL);"#;
     let tables = [(r#""Dépôt"."it's ""Odd"".x""#, ["direct", "reread"]), ("annex.book", ["direct", "reread"])];
-    follows_tables(&World::on(postgres, Redis::new(&[])), schema, &tables, &[]);
+    follows_tables(&World::on_postgres(postgres), schema, &tables, &[]);
 }
 
 #[test]

@@ -133,7 +133,7 @@ fn world_with_rediss(certificates: &Certificates, port: &Port) -> World {
     let settings = redis_tls(certificates, port);
     let pairs = settings.lines().filter_map(|line| line.split_once(' '));
     let arguments: Vec<_> = pairs.flat_map(|(name, value)| [format!("--{name}"), value.into()]).collect();
-    World::on(Postgres::new(&[]), Redis::new(&arguments.iter().map(String::as_str).collect::<Vec<_>>()))
+    World::on_redis(Redis::new(&arguments.iter().map(String::as_str).collect::<Vec<_>>()))
 }
 
 #[test]

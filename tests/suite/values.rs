@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Oracle, World, equal, eventually};
+use crate::support::{Commands, Oracle, World, equal, eventually};
 
 const SCHEMA: &str = r#"
     CREATE TYPE mood AS ENUM ('calm', 'on "edge"');

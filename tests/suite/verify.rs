@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::fixtures::{MACHINE, during, machine};
-use crate::support::{Oracle, World};
+use crate::support::{Commands, Oracle, World};
 
 fn report(world: &World, cache: &str) -> (i32, Value) {
     let outcome = world.cli(&["verify", cache, "--json"]);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use redis::{FromRedisValue, RedisResult};
 
 use super::topology::{Layout, PROMPT_REPLICATION};
-use super::{Port, Redis, Server, equal, eventually};
+use super::{Commands, Port, Redis, Server, equal, eventually};
 
 const PRIMARIES: usize = 3;
 const SLOTS: usize = 16_384;

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::Value;
 
-use super::{DEADLINE, Redis};
+use super::{Commands, DEADLINE, Redis};
 
 pub type Event = Value;
 

@@ -1,7 +1,10 @@
-//! What tests take from the machine: ports, folders and a seed.
+//! What tests take from the machine: ports, folders, settings and programs.
 
+use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::path::PathBuf;
+use std::process::Command;
+use std::str::FromStr;
 
 use tempfile::TempDir;
 
@@ -49,10 +52,24 @@ pub fn scratch_dir() -> TempDir {
     tempfile::Builder::new().prefix("walcache-").tempdir_in(parent).expect("a scratch folder")
 }
 
+/// The number in an environment variable.
+pub fn setting<T: FromStr>(name: &str, default: T) -> T {
+    std::env::var(name).map_or(default, |text| text.trim().parse().unwrap_or_else(|_| panic!("{name} is a number")))
+}
+
 /// The seed of a randomised test: `WALCACHE_TEST_SEED`, else a fixed one.
 pub fn seed() -> u64 {
-    let seed =
-        std::env::var("WALCACHE_TEST_SEED").map_or(1, |text| text.parse().expect("WALCACHE_TEST_SEED is a number"));
+    let seed = setting("WALCACHE_TEST_SEED", 1);
     println!("WALCACHE_TEST_SEED={seed}");
     seed
+}
+
+/// A program that only some checks need. Where it is missing, this says that they are skipped.
+pub fn optional_tool(name: &str) -> Option<Command> {
+    let found = Command::new(name).arg("--version").output().is_ok_and(|output| output.status.success());
+    if !found {
+        // Not `eprintln!`, which the test runner hides.
+        _ = writeln!(std::io::stderr(), "SKIPPED: a check that needs {name}, which is not installed");
+    }
+    found.then(|| Command::new(name))
 }

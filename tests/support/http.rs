@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
-use std::process::Command;
 
 use serde_json::Value;
 
@@ -76,14 +75,4 @@ impl Reply {
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.body).expect("JSON")
     }
-}
-
-/// A program that only some checks need. Where it is missing, this says that they are skipped.
-pub fn optional_tool(name: &str) -> Option<Command> {
-    let found = Command::new(name).arg("--version").output().is_ok_and(|output| output.status.success());
-    if !found {
-        // Not `eprintln!`, which the test runner hides.
-        _ = writeln!(std::io::stderr(), "SKIPPED: a check that needs {name}, which is not installed");
-    }
-    found.then(|| Command::new(name))
 }

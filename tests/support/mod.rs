@@ -16,9 +16,11 @@
 #![allow(dead_code, unused_imports)]
 
 mod cluster;
+mod commands;
 mod events;
 mod host;
 mod http;
+mod memory;
 mod models;
 mod oracle;
 mod postgres;
@@ -31,11 +33,12 @@ mod wait;
 mod walcache;
 mod world;
 
+pub use self::commands::Commands;
 pub use self::events::{Event, Subscriber};
-pub use self::host::{Port, scratch_dir, seed};
-pub use self::http::{Http, optional_tool};
+pub use self::host::{Port, optional_tool, scratch_dir, seed, setting};
+pub use self::http::Http;
 pub use self::models::Model;
-pub use self::oracle::{Json, Oracle};
+pub use self::oracle::Oracle;
 pub use self::postgres::Postgres;
 pub use self::process::Process;
 pub use self::proxy::Proxy;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Oracle, Postgres, Redis, Walcache, equal};
+use super::{Commands, Oracle, Postgres, Redis, Walcache, equal};
 
 /// The registry columns that a cache has.
 #[derive(Clone, Default)]

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::de::{Deserializer, Error, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Postgres, Redis, Walcache};
+use super::{Commands, Postgres, Redis, Walcache};
 
 /// JSON that compares without regard to whitespace, member order and string escapes, and numbers digit by digit.
 #[derive(Debug, PartialEq)]
-pub enum Json {
+enum Json {
     Object(BTreeMap<String, Json>),
     Array(Vec<Json>),
     String(String),
@@ -17,7 +17,7 @@ pub enum Json {
 }
 
 impl Json {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, String> {
         let text = from_str::<&RawValue>(text)?.get();
         Ok(match text.as_bytes()[0] {
             b'{' => {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use postgres::{Client, Config, NoTls, SimpleQueryMessage};
 use tempfile::TempDir;
 
-use super::{Port, Process, Signal, scratch_dir};
+use super::{Port, Process, Signal, equal, eventually, scratch_dir};
 
 const DEFAULTS: &[&str] = &[
     "wal_level=logical",
@@ -205,6 +205,14 @@ impl Postgres {
         config.options(SESSION_OPTIONS).connect(NoTls).map_err(|error| format!("{error:?}"))
     }
 
+    /// A session in the midst of a transaction that has run `sql`.
+    #[track_caller]
+    pub fn begin(&self, sql: &str) -> Client {
+        let mut session = self.connect();
+        session.batch_execute(&format!("BEGIN; {sql}")).unwrap();
+        session
+    }
+
     /// Runs statements, as one transaction unless they say otherwise.
     #[track_caller]
     pub fn sql(&self, sql: &str) {
@@ -216,6 +224,18 @@ impl Postgres {
     pub fn value(&self, sql: &str) -> String {
         let first = self.rows(sql).into_iter().flatten().next().flatten();
         first.unwrap_or_else(|| panic!("no value from {sql}"))
+    }
+
+    /// Waits until a condition in SQL, or a query, gives true.
+    #[track_caller]
+    pub fn shows(&self, condition: &str) {
+        eventually(condition, || equal(self.value(&format!("SELECT coalesce(({condition}), false)")), "t"));
+    }
+
+    /// Checks that it gives true now.
+    #[track_caller]
+    pub fn confirms(&self, condition: &str) {
+        assert_eq!(self.value(&format!("SELECT coalesce(({condition}), false)")), "t", "{condition}");
     }
 
     /// Every row, in Postgres's text form.

@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
-use super::{eventually, scratch_dir};
+use super::{eventually, holds, scratch_dir};
 
 /// Ended on drop, and its log is printed if the test is failing.
 pub struct Process {
@@ -40,6 +40,12 @@ impl Process {
     /// What it has written to stderr so far.
     pub fn log(&self) -> String {
         self.read("stderr")
+    }
+
+    /// Waits until it has logged `words`.
+    #[track_caller]
+    pub fn logs(&self, words: &str) {
+        eventually(&format!("{} to log {words:?}", self.name), || holds(self.log(), |log| log.contains(words)));
     }
 
     fn read(&self, name: &str) -> String {

@@ -5,10 +5,10 @@ use std::process::Command;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 use parking_lot::Mutex;
-use redis::{Client, Commands, Connection, FromRedisValue, RedisResult};
+use redis::{Client, Commands as _, Connection, FromRedisValue, RedisResult};
 use tempfile::TempDir;
 
-use super::{DEADLINE, Port, Process, Signal, scratch_dir};
+use super::{Commands, DEADLINE, Port, Process, Signal, scratch_dir};
 
 const CONFIG_FILE: &str = "redis.conf";
 
@@ -64,6 +64,12 @@ impl Server {
         self.process.lock().take().expect("Redis is running").kill();
     }
 
+    /// Stops it, and deletes what it has saved.
+    pub fn stop_and_forget(&self) {
+        self.stop();
+        _ = std::fs::remove_file(self.data_dir().join("dump.rdb"));
+    }
+
     pub fn restart(&self) {
         self.stop();
         self.start();
@@ -110,24 +116,9 @@ impl Server {
         Ok(result)
     }
 
-    pub fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
-        self.insist(|connection| redis::cmd(words[0]).arg(&words[1..]).query(connection))
-    }
-
     /// A sentinel closes the connections of a server whose role it changes, so one that was dropped gets a second try.
     fn insist<T>(&self, action: impl Fn(&mut Connection) -> RedisResult<T>) -> RedisResult<T> {
         self.with(&action).or_else(|error| if error.is_connection_dropped() { self.with(&action) } else { Err(error) })
-    }
-
-    #[track_caller]
-    pub fn command<T: FromRedisValue>(&self, words: &[&str]) -> T {
-        self.try_command(words).unwrap()
-    }
-
-    /// Runs a command for its effect.
-    #[track_caller]
-    pub fn run(&self, words: &[&str]) {
-        self.command::<()>(words);
     }
 
     /// A field of `INFO`, or nothing while the server is down.
@@ -141,5 +132,11 @@ impl Server {
         let mut keys: Vec<String> = self.insist(|connection| connection.scan_options(options())?.collect())?;
         keys.retain(|key| key.starts_with(start));
         Ok(keys)
+    }
+}
+
+impl Commands for Server {
+    fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        self.insist(|connection| redis::cmd(words[0]).arg(&words[1..]).query(connection))
     }
 }

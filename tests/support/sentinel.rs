@@ -1,7 +1,7 @@
 //! A Sentinel set: a primary, a replica and three sentinels, all with passwords.
 
 use super::topology::{Layout, PROMPT_REPLICATION};
-use super::{Port, Redis, Server, equal, eventually};
+use super::{Commands, Port, Redis, Server, equal, eventually};
 
 const NAME: &str = "main";
 const PASSWORD: &str = "data-secret";

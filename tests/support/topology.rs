@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use redis::{ConnectionLike, FromRedisValue, RedisResult, Value};
 
-use super::{Server, equal, eventually};
+use super::{Commands, Server, equal, eventually};
 
 pub struct Redis {
     /// Those that hold data, replicas too.
@@ -30,6 +30,12 @@ impl Deref for Redis {
             Layout::Sentinels(sentinels) => self.at(super::sentinel::primary_port(&sentinels[0])),
             _ => &self.servers[0],
         }
+    }
+}
+
+impl Commands for Redis {
+    fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        if self.is_cluster() { self.route(words) } else { self.deref().try_command(words) }
     }
 }
 
@@ -116,26 +122,6 @@ impl Redis {
         } else {
             server.follow(self);
         }
-    }
-
-    pub fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
-        if self.is_cluster() { self.route(words) } else { self.deref().try_command(words) }
-    }
-
-    #[track_caller]
-    pub fn command<T: FromRedisValue>(&self, words: &[&str]) -> T {
-        self.try_command(words).unwrap()
-    }
-
-    /// Runs a command for its effect.
-    #[track_caller]
-    pub fn run(&self, words: &[&str]) {
-        self.command::<()>(words);
-    }
-
-    #[track_caller]
-    pub fn get(&self, key: &str) -> Option<String> {
-        self.command(&["GET", key])
     }
 
     /// The keys that start with `start`, taken literally, in order.

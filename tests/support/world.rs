@@ -3,7 +3,9 @@
 use postgres_protocol::escape::escape_literal;
 use serde_json::Value;
 
-use super::{Http, Oracle, Outcome, Postgres, Process, Redis, Server, Subscriber, Walcache, equal, eventually, holds};
+use super::{
+    Commands, Http, Oracle, Outcome, Postgres, Process, Redis, Server, Subscriber, Walcache, equal, eventually, holds,
+};
 
 pub struct World {
     pub postgres: Postgres,
@@ -13,12 +15,20 @@ pub struct World {
 
 impl World {
     pub fn new() -> Self {
-        Self::on(Postgres::new(&[]), Redis::new(&[]))
+        Self::on_redis(Redis::new(&[]))
     }
 
     pub fn on(postgres: Postgres, redis: Redis) -> Self {
         let walcache = Walcache::new(&postgres.url(), &redis.url());
         Self { postgres, redis, walcache }
+    }
+
+    pub fn on_postgres(postgres: Postgres) -> Self {
+        Self::on(postgres, Redis::new(&[]))
+    }
+
+    pub fn on_redis(redis: Redis) -> Self {
+        Self::on(Postgres::new(&[]), redis)
     }
 
     /// A world whose daemon serves HTTP.
@@ -31,6 +41,12 @@ impl World {
     pub fn with(mut self, variable: &str, value: &str) -> Self {
         self.walcache = self.walcache.with(variable, value);
         self
+    }
+
+    /// Has walcache log in to Postgres as `role` or `role:password`.
+    pub fn logged_in_as(self, login: &str) -> Self {
+        let url = self.postgres.url_as(login);
+        self.with("DATABASE_URL", &url)
     }
 
     /// Starts the daemon, and returns once the registry exists and a slot is streaming.
@@ -110,9 +126,13 @@ impl World {
     /// Waits until `status` shows a cache in `state`, and returns its entry.
     #[track_caller]
     pub fn reaches(&self, cache: &str, state: &str) -> Value {
-        eventually(&format!("cache {cache} to be {state}"), || {
-            holds(self.walcache.cache_status(cache)?, |entry| entry["state"] == state)
-        })
+        self.comes_to(cache, state, |entry| entry["state"] == state)
+    }
+
+    /// Waits until a cache's entry in `status` passes `test`, and returns it.
+    #[track_caller]
+    pub fn comes_to(&self, cache: &str, what: &str, test: impl Fn(&Value) -> bool) -> Value {
+        eventually(&format!("cache {cache} to be {what}"), || holds(self.walcache.cache_status(cache)?, &test))
     }
 
     /// A cached row. Its numbers may be rounded: [`World::converges`] is the exact check.

@@ -2,7 +2,7 @@
 
 use super::{command_ms, figure, filled, full_syncs, items, median, seconds, stalls, until_applied};
 use crate::report::Figure;
-use crate::support::{Oracle, World, equal, eventually, holds};
+use crate::support::{Commands, Oracle, World, equal, eventually, holds};
 use crate::workload::{self, TABLE};
 
 pub fn verify(world: &World, rows: u64) -> Vec<Figure> {

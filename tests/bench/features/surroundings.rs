@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{SAMPLES, cache, change_ms, command_ms, figure, items, oracle, register, stalls, until_applied};
 use crate::report::Figure;
-use crate::support::{Oracle, World};
+use crate::support::{Commands, Oracle, World};
 use crate::usage::total_cpu_seconds;
 use crate::workload::{self, TABLE};
 

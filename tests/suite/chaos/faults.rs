@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::load::TOUCH_ALL;
 use super::reader::Harm;
 use super::rig::{Rig, signal};
-use crate::support::{Port, Proxy, Redis, Signal, equal, eventually, holds};
+use crate::support::{Commands, Port, Proxy, Signal, equal, eventually, holds};
 
 #[derive(Clone, Copy)]
 pub struct Fault {
@@ -47,7 +47,7 @@ faults! {
     OLD_DUMP = fault("Redis restarts from an old dump", Harm::Loss, old_dump);
     LOADING = fault("Redis is still loading", Harm::Loss, loading);
     OUT_OF_MEMORY = fault("Redis is out of memory", Harm::None, out_of_memory);
-    EVICTION = fault("eviction", Harm::Loss, |rig| evict(&rig.world.redis)).alone();
+    EVICTION = fault("eviction", Harm::Loss, |rig| rig.world.redis.evict()).alone();
     READ_ONLY = fault("Redis is demoted", Harm::None, read_only);
     KEY_DELETED = fault("a key is deleted", Harm::Loss, |rig| damage(rig, "")).alone();
     KEY_OVERWRITTEN = fault("a key is overwritten", Harm::Loss, |rig| damage(rig, "SET")).alone();
@@ -105,8 +105,7 @@ faults! {
 }
 
 fn empty_restart(rig: &mut Rig) {
-    rig.world.redis.stop();
-    let _ = std::fs::remove_file(rig.world.redis.data_dir().join("dump.rdb"));
+    rig.world.redis.stop_and_forget();
     rig.pause();
     rig.world.redis.start();
 }
@@ -119,42 +118,20 @@ fn old_dump(rig: &mut Rig) {
     rig.world.redis.restart();
 }
 
-/// Runs `action` while Redis also holds `count` keys of someone else's, of `bytes` each.
-fn with_filler(redis: &Redis, count: usize, bytes: usize, action: impl FnOnce()) {
-    let keys: Vec<_> = (0..count).map(|n| format!("filler:{n}")).collect();
-    let pairs: Vec<_> = keys.iter().map(|key| (key, "x".repeat(bytes))).collect();
-    redis.with(|connection| redis::cmd("MSET").arg(&pairs).exec(connection)).unwrap();
-    action();
-    redis.with(|connection| redis::cmd("DEL").arg(&keys).exec(connection)).unwrap();
-}
-
 fn loading(rig: &mut Rig) {
     let redis = &rig.world.redis;
-    with_filler(redis, 3000, 10_000, || {
+    redis.with_filler(3000, 10_000, || {
         redis.run(&["SAVE"]);
         redis.restart();
     });
 }
 
 fn out_of_memory(rig: &mut Rig) {
-    rig.world.redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
+    rig.world.redis.set_full(true);
     // `status` may meet the full Redis before the daemon does.
     rig.noticed("maxmemory");
     rig.outage();
-    rig.world.redis.run(&["CONFIG", "SET", "maxmemory", "0"]);
-}
-
-/// Makes Redis evict about a quarter of its keys.
-pub fn evict(redis: &Redis) {
-    with_filler(redis, 200, 20_000, || {
-        let info = |field| redis.command::<redis::InfoDict>(&["INFO"]).get::<u64>(field).unwrap();
-        let (evicted, limit) = (info("evicted_keys"), info("used_memory") - 1_000_000);
-        redis.run(&["CONFIG", "SET", "maxmemory-policy", "allkeys-random"]);
-        redis.run(&["CONFIG", "SET", "maxmemory", &limit.to_string()]);
-        eventually("evictions", || holds(info("evicted_keys"), |&now| now > evicted));
-        redis.run(&["CONFIG", "SET", "maxmemory", "0"]);
-        redis.run(&["CONFIG", "SET", "maxmemory-policy", "noeviction"]);
-    });
+    rig.world.redis.set_full(false);
 }
 
 fn read_only(rig: &mut Rig) {

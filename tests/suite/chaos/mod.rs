@@ -11,11 +11,7 @@ use fastrand::Rng;
 
 use self::faults::{ALL, Fault};
 use self::rig::Rig;
-use crate::support::seed;
-
-fn setting(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.trim().parse().unwrap_or_else(|_| panic!("{name} is a number")))
-}
+use crate::support::{seed, setting};
 
 /// Up to `most` faults, each to strike while walcache still recovers from the one before.
 fn pick(rng: &mut Rng, faults: &[Fault], most: usize) -> Vec<Fault> {
@@ -40,7 +36,7 @@ fn strike_at_random(rig: &mut Rig, seed: u64, faults: &[Fault], mut left: usize)
 /// `scripts/chaos` runs this for longer.
 #[test]
 fn random_faults_under_random_load() {
-    let (faults, worlds) = (setting("WALCACHE_CHAOS_FAULTS", 20), setting("WALCACHE_CHAOS_WORLDS", 2));
+    let (faults, worlds): (usize, usize) = (setting("WALCACHE_CHAOS_FAULTS", 20), setting("WALCACHE_CHAOS_WORLDS", 2));
     let first_seed = seed();
     std::thread::scope(|scope| {
         for world in 0..worlds {

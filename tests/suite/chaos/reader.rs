@@ -6,7 +6,7 @@ use redis::RedisResult;
 use serde_json::{Map, Value};
 
 use super::load::{CACHES, MODELLED, UNWATCHED};
-use crate::support::World;
+use crate::support::{Commands, World};
 
 /// What a fault excuses until walcache has healed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -10,9 +10,7 @@ use super::faults::Fault;
 use super::load::{self, CACHES, SCHEMA, TOUCH_ALL, UNWATCHED, oracles};
 use super::reader::Reader;
 use crate::fixtures::during;
-use crate::support::{
-    DEADLINE, Postgres, Process, Proxy, Redis, Signal, Walcache, World, eventually, eventually_within, holds,
-};
+use crate::support::{DEADLINE, Process, Proxy, Redis, Signal, Walcache, World, eventually, eventually_within, holds};
 
 /// Redis loads a dump slowly, and answers `LOADING` after each 2 MB of it.
 const REDIS_ARGUMENTS: &[&str] = &["--key-load-delay", "300", "--rdbcompression", "no"];
@@ -49,7 +47,7 @@ impl Rig<'_> {
 
     /// The daemon finds the servers of a Sentinel set or a cluster by itself, past `to_redis`.
     pub fn on(redis: Redis, prefix: &str, seed: u64, test: impl FnOnce(&mut Rig)) {
-        let world = World::on(Postgres::new(&[]), redis).with("CACHE_PREFIX", prefix);
+        let world = World::on_redis(redis).with("CACHE_PREFIX", prefix);
         let world = &world.with("WALCACHE_SLOT", "walcache_postgres");
         world.sql(SCHEMA);
         let (to_postgres, to_redis) = (Proxy::to(world.postgres.port()), Proxy::to(world.redis.port()));
@@ -180,7 +178,7 @@ impl Rig<'_> {
     /// Lets a fault last until the daemon has logged it.
     pub fn noticed(&self, logged: &str) {
         if self.patient {
-            eventually(logged, || holds(self.daemon.log(), |log| log.contains(logged)));
+            self.daemon.logs(logged);
         }
     }
 

@@ -4,8 +4,8 @@ use super::faults::{self, Fault, fault};
 use super::load::TOUCH_ALL;
 use super::reader::Harm;
 use super::rig::Rig;
-use super::{setting, strike_at_random};
-use crate::support::{Redis, Server, seed};
+use super::strike_at_random;
+use crate::support::{Commands, Redis, Server, seed, setting};
 
 /// Those that need no proxy before Redis, and no single server.
 const ANYWHERE: &[Fault] = &[

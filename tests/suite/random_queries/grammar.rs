@@ -4,21 +4,9 @@
 //! whatever else it reads into `name`. So any of them can take a table's place in any other.
 
 use fastrand::Rng;
+use walcache::Mode;
 
 use super::schema::{Hop, TABLES, Table};
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mode {
-    Direct,
-    Reread,
-    Refresh,
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        ["direct", "reread", "refresh"][self as usize]
-    }
-}
 
 pub struct Case {
     pub name: String,
@@ -85,8 +73,11 @@ impl Grammar<'_> {
         *self.rng.choice(choices).unwrap()
     }
 
+    /// The slowest mode that any part needs wins.
     fn needs(&mut self, mode: Mode) {
-        self.mode = self.mode.max(mode);
+        if self.mode == Mode::Direct || mode == Mode::Refresh {
+            self.mode = mode;
+        }
     }
 
     /// Whether to write a near miss here.

@@ -1,0 +1,22 @@
+//! `walcache diff`
+
+use crate::fixtures::LINE;
+use crate::support::{Oracle, World};
+
+#[test]
+fn diff_compares_counts_ids_and_values() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[Oracle::table("line")]);
+    world.register_with(
+        "line",
+        &[("cache_name", "same"), ("query_source", "SELECT name, id FROM line"), ("format", "hash")],
+    );
+    world.register_query("line", "other", "SELECT id + 1 AS id, name FROM line");
+    world.cli(&["wait"]).succeeds("");
+    world.cli(&["diff", "line", "same"]).succeeds("equal");
+    let report = world.cli(&["diff", "line", "other"]).reports(1, "other: 2 rows").stdout;
+    for finding in ["1 only in line: 1", "1 only in other: 3", "1 with other values (name): 2"] {
+        assert!(report.contains(finding), "{report}");
+    }
+    world.cli(&["diff", "line", "sane"]).refuses(1, "did you mean \"same\"");
+}

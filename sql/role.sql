@@ -17,18 +17,23 @@ SELECT to_regclass('public.kv_cache_table') IS NULL AS lacks_registry \gset
 CREATE PUBLICATION walcache FOR TABLE public.kv_cache_table, :tables;
 GRANT SELECT ON public.kv_cache_table, :tables TO walcache;
 
--- Postgres refuses UPDATE and DELETE on a published table that has no replica identity.
+-- Postgres refuses UPDATE and DELETE on a published table that has no replica identity, and from version 18 on also
+-- if that has a generated column.
 DO $$
 DECLARE
     keyless text := (
         SELECT string_agg(c.oid::regclass::text, ', ')
-        FROM pg_publication_tables p JOIN pg_class c ON c.oid = format('%I.%I', schemaname, tablename)::regclass
-        WHERE pubname = 'walcache' AND relreplident <> 'f' AND NOT EXISTS (
+        FROM pg_publication_tables p JOIN pg_class c ON c.oid = format('%I.%I', schemaname, tablename)::regclass,
+            LATERAL (SELECT ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''
+                                  AND current_setting('server_version_num')::int >= 180000)) columns(refused)
+        WHERE pubname = 'walcache' AND (relreplident <> 'f' OR cardinality(refused) > 0) AND NOT EXISTS (
             SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
-                AND (relreplident = 'd' AND indisprimary OR relreplident = 'i' AND indisreplident)));
+                AND (relreplident = 'd' AND indisprimary OR relreplident = 'i' AND indisreplident)
+                AND NOT (indkey::int2[])[:indnkeyatts - 1] && refused));
 BEGIN
     IF keyless IS NOT NULL THEN
-        RAISE 'no replica identity on %', keyless USING HINT = 'Add a primary key, or set REPLICA IDENTITY FULL.';
+        RAISE 'no replica identity on %', keyless
+            USING HINT = 'Add a primary key, or set REPLICA IDENTITY FULL. From Postgres 18 on, it must hold no generated column.';
     END IF;
 END $$;
 

@@ -15,6 +15,10 @@ use crate::postgres::Target;
 use crate::store::{Address, Events, Keys};
 
 const LOCAL_REDIS: &str = "redis://127.0.0.1:6379";
+const REGISTRY: &str = "public.kv_cache_table";
+const GLOBAL_KEY: &str = "global:config";
+/// About one WAL file. With less, ordinary traffic would cost the slot, and a full sync, again and again.
+const MIN_RETAINED_WAL: u64 = 16_000_000;
 
 /// The settings of one pipeline. Each is a flag and an environment variable.
 #[derive(Clone, clap::Args)]
@@ -39,10 +43,10 @@ pub struct Settings {
     pub publication: Option<String>,
     /// The table that lists the caches
     #[arg(long, global = true, env = "WALCACHE_REGISTRY", value_name = "TABLE")]
-    #[arg(default_value = "public.kv_cache_table")]
+    #[arg(default_value = REGISTRY)]
     pub registry: String,
     /// The key that holds all caches as one JSON document, or "off"
-    #[arg(long, global = true, env = "WALCACHE_GLOBAL_KEY", value_name = "KEY", default_value = "global:config")]
+    #[arg(long, global = true, env = "WALCACHE_GLOBAL_KEY", value_name = "KEY", default_value = GLOBAL_KEY)]
     pub global_key: String,
     /// Where change events go
     #[arg(long, global = true, env = "WALCACHE_EVENTS", ignore_case = true, default_value = "pubsub")]
@@ -68,6 +72,9 @@ pub struct Settings {
     #[arg(long, global = true, env = "WALCACHE_QUERY_TIMEOUT", value_name = "TIME", default_value = "30s")]
     #[arg(value_parser = duration)]
     pub query_timeout: Duration,
+    /// The slot ends with its connection, so that even a killed process leaves none. Each reconnection syncs all.
+    #[arg(skip)]
+    pub(crate) temporary_slot: bool,
 }
 
 fn is_blank(variable: impl AsRef<OsStr>) -> Option<bool> {
@@ -117,14 +124,16 @@ impl Settings {
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_lowercase();
     let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&text));
-    match parsed.map_err(|error| error.to_string())? {
-        time if time < Duration::from_millis(1) || time.as_secs() > 20 * 86_400 => {
-            Err("give a time between 1ms and 20 days".into())
-        }
-        time => Ok(time),
-    }
+    in_range(parsed.map_err(|error| error.to_string())?)
 }
 
+/// Postgres counts a timeout in milliseconds, in 31 bits.
+fn in_range(time: Duration) -> Result<Duration, String> {
+    let range = Duration::from_millis(1)..=Duration::from_secs(20 * 86_400);
+    if range.contains(&time) { Ok(time) } else { Err("give a time between 1ms and 20 days".into()) }
+}
+
+/// Not `Lsn`'s own parser, which takes a half of more than 32 bits for another position.
 pub(crate) fn lsn(text: &str) -> Result<Lsn, String> {
     let halves =
         text.trim().split_once('/').map(|(high, low)| (u32::from_str_radix(high, 16), u32::from_str_radix(low, 16)));
@@ -156,6 +165,7 @@ pub(crate) struct Config {
     pub max_retained_wal: u64,
     pub audit_interval: Option<Duration>,
     pub query_timeout: Duration,
+    pub temporary_slot: bool,
 }
 
 impl Config {
@@ -165,6 +175,14 @@ impl Config {
             return Err(Error::session("no database is named")
                 .fix("set DATABASE_URL or --database-url, such as postgres://user@host/database"));
         }
+        if settings.max_retained_wal < MIN_RETAINED_WAL {
+            let size = ByteSize(settings.max_retained_wal);
+            return Err(Error::session(format_args!("with --max-retained-wal at {size}, the slot would never last"))
+                .fix("give at least 16MB, with its unit, such as 10GB"));
+        }
+        // A program that embeds walcache sets these without the parser.
+        let checked =
+            |name, time| in_range(time).map_err(|fix| Error::session(format_args!("{name} is out of range")).fix(fix));
         let postgres = Target::parse(url.unwrap_or_default())?;
         let mut redis = Address::parse(unless_blank(Some(&settings.redis_url)).unwrap_or(LOCAL_REDIS))?;
         let prefix = unless_blank(settings.prefix.as_deref()).unwrap_or_default();
@@ -177,13 +195,13 @@ impl Config {
             None if prefix.is_empty() => slot_name(&format!("walcache_{}", postgres.database())),
             None => slot_name(&format!("walcache_{}_{prefix}", postgres.database())),
         };
-        let global_key = unless_off(unless_blank(Some(&settings.global_key)).unwrap_or("global:config"));
+        let global_key = unless_off(unless_blank(Some(&settings.global_key)).unwrap_or(GLOBAL_KEY));
         let keys = Keys::new(prefix, global_key, redis.database())?;
         redis.state_key = keys.state();
         Ok(Self {
             keys,
             publication: unless_blank(settings.publication.as_deref()).unwrap_or(&slot).to_owned(),
-            registry: unless_blank(Some(&settings.registry)).unwrap_or("public.kv_cache_table").to_owned(),
+            registry: unless_blank(Some(&settings.registry)).unwrap_or(REGISTRY).to_owned(),
             events: settings.events,
             style: settings.json_style,
             http: match unless_blank(settings.http.as_deref()) {
@@ -191,8 +209,9 @@ impl Config {
                 None => Some(Listen::DEFAULT),
             },
             max_retained_wal: settings.max_retained_wal,
-            audit_interval: settings.audit_interval,
-            query_timeout: settings.query_timeout,
+            audit_interval: settings.audit_interval.map(|time| checked("audit_interval", time)).transpose()?,
+            query_timeout: checked("query_timeout", settings.query_timeout)?,
+            temporary_slot: settings.temporary_slot,
             postgres,
             redis,
             slot,

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use clap::{Arg, ArgAction, ArgMatches};
+use clap::ArgAction;
 use postgres_protocol::escape::escape_identifier;
-use serde_json::{Map, Value};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 use tokio_postgres::SimpleQueryMessage;
 
-use super::{Verdict, say};
+use super::{Verdict, positive, say};
 use crate::error::{Error, Result, Scope};
 use crate::plan::catalog::Table;
 use crate::plan::{Registration, did_you_mean, text};
@@ -25,80 +26,67 @@ pub(super) struct Args {
     #[arg(value_parser = super::name)]
     table: String,
     /// Cache only the rows that meet this condition, which replaces the rule status = 'published'
-    #[arg(long = "where", value_name = "SQL", conflicts_with = "query", allow_hyphen_values = true)]
+    #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
     condition: Option<String>,
     /// Cache only these columns and the key; the rule status = 'published' stays
-    #[arg(long, value_name = "COLUMNS", value_delimiter = ',', conflicts_with = "query")]
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     columns: Vec<String>,
     #[command(flatten)]
     row: Row,
 }
 
-enum Takes {
-    Text(&'static str),
-    Number(&'static str),
-    /// The flag sets its column to false.
-    Nothing,
+/// The flags that each fill a column of the registry, which the field is named for.
+#[derive(clap::Args, Serialize)]
+struct Row {
+    /// The cache's name, which its keys carry [default: the table's]
+    #[arg(long = "name", value_name = "NAME")]
+    cache_name: Option<String>,
+    /// Cache the result of this SELECT
+    // A query may open with a comment.
+    #[arg(long = "query", value_name = "SQL", allow_hyphen_values = true, conflicts_with_all = ["condition", "columns"])]
+    query_source: Option<String>,
+    /// The columns that form the id [default: id, or the primary key]
+    #[arg(long, value_name = "COLUMNS")]
+    key_columns: Option<String>,
+    /// Keep the cache out of global:config
+    #[arg(long = "no-global", action = ArgAction::SetFalse)]
+    in_global: bool,
+    /// Also run a full sync this often
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    refresh_seconds: Option<u32>,
+    /// Keep a set of ids for each value of these columns
+    #[arg(long, value_name = "COLUMNS")]
+    lookups: Option<String>,
+    /// Keep a sorted set of ids for each of these columns
+    #[arg(long, value_name = "COLUMNS")]
+    sorted_by: Option<String>,
+    /// Store each row as json or as a hash [default: json]
+    #[arg(long)]
+    format: Option<String>,
+    /// Delete these keys of yours when a row changes, such as quote:{id}
+    #[arg(long, value_name = "TEMPLATES")]
+    invalidates: Option<String>,
+    /// Let row keys expire unless a healthy walcache renews them
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    ttl_seconds: Option<u32>,
+    /// How stale the cache may be while its freshness key exists [default: 5000]
+    #[arg(long, value_name = "MS", value_parser = positive)]
+    max_staleness_ms: Option<u32>,
+    /// A name that points at the last filled cache that has it
+    #[arg(long, value_name = "NAME")]
+    alias: Option<String>,
 }
 
-/// Each flag that fills a column of the registry: its name, the column, its value and its help.
-#[rustfmt::skip]
-const FLAGS: &[(&str, &str, Takes, &str)] = &[
-    ("name", "cache_name", Takes::Text("NAME"), "The cache's name, which its keys carry [default: the table's]"),
-    ("query", "query_source", Takes::Text("SQL"), "Cache the result of this SELECT"),
-    ("key-columns", "key_columns", Takes::Text("COLUMNS"), "The columns that form the id [default: id, or the primary key]"),
-    ("no-global", "in_global", Takes::Nothing, "Keep the cache out of global:config"),
-    ("refresh-seconds", "refresh_seconds", Takes::Number("SECONDS"), "Also run a full sync this often"),
-    ("lookups", "lookups", Takes::Text("COLUMNS"), "Keep a set of ids for each value of these columns"),
-    ("sorted-by", "sorted_by", Takes::Text("COLUMNS"), "Keep a sorted set of ids for each of these columns"),
-    ("format", "format", Takes::Text("FORMAT"), "Store each row as json or as a hash [default: json]"),
-    ("invalidates", "invalidates", Takes::Text("TEMPLATES"), "Delete these keys of yours when a row changes, such as quote:{id}"),
-    ("ttl-seconds", "ttl_seconds", Takes::Number("SECONDS"), "Let row keys expire unless a healthy walcache renews them"),
-    ("max-staleness-ms", "max_staleness_ms", Takes::Number("MS"), "How stale the cache may be while its freshness key exists [default: 5000]"),
-    ("alias", "alias", Takes::Text("NAME"), "A name that points at the last filled cache that has it"),
-];
-
-/// The columns that [`FLAGS`] fill.
-struct Row(Map<String, Value>);
-
-impl clap::Args for Row {
-    fn augment_args(command: clap::Command) -> clap::Command {
-        command.args(FLAGS.iter().map(|(flag, _, takes, help)| {
-            let arg = Arg::new(flag).long(flag).help(help);
-            let positive = |text: &str| text.trim().parse::<std::num::NonZeroU32>().map(|number| number.get().into());
-            match takes {
-                // A query may open with a comment.
-                Takes::Text(name) => arg
-                    .value_name(name)
-                    .allow_hyphen_values(*name == "SQL")
-                    .value_parser(|text: &str| Ok::<Value, Error>(text.trim().into())),
-                Takes::Number(name) => {
-                    arg.value_name(name).value_parser(move |text: &str| -> Result<Value, _> { positive(text) })
-                }
-                Takes::Nothing => arg.action(ArgAction::SetTrue),
-            }
-        }))
-    }
-
-    fn augment_args_for_update(command: clap::Command) -> clap::Command {
-        Self::augment_args(command)
-    }
-}
-
-impl clap::FromArgMatches for Row {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = FLAGS.iter().filter_map(|(flag, column, takes, _)| {
-            let value = match takes {
-                Takes::Nothing => matches.get_flag(flag).then_some(Value::Bool(false)),
-                _ => matches.get_one::<Value>(flag).filter(|value| *value != "").cloned(),
-            };
-            Some(((*column).to_owned(), value?))
+impl Row {
+    /// Only the columns that were given, since a registry need not have the others.
+    fn given(&self) -> Map<String, Value> {
+        let Value::Object(all) = json!(self) else { return Map::new() };
+        let given = all.into_iter().filter_map(|(column, value)| match value {
+            Value::Null | Value::Bool(true) => None,
+            Value::String(text) => (!text.trim().is_empty()).then(|| (column, text.trim().into())),
+            value => Some((column, value)),
         });
-        Ok(Self(given.collect()))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|given| self.0.extend(given.0))
+        given.collect()
     }
 }
 
@@ -106,7 +94,7 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     let pool = Pool::for_command(config.clone());
     let worker = pool.lease().await?;
     let table = inspect::table(&worker, args.table.trim()).await?;
-    let mut row = args.row.0.clone();
+    let mut row = args.row.given();
     row.extend([("table_name".into(), table.label().into()), ("status".into(), "published".into())]);
     let (asked, condition) = (Registration::from_row(&row), args.condition.as_deref().and_then(condition));
     let has_rule = table.column("status").is_some() && asked.query.is_none();
@@ -126,6 +114,10 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     let plan = inspect::inspect(&worker, config, &registration, via_root).await?.plan;
     checkup::may_run(&worker, config, &plan).await?;
     let unpublished = checkup::unpublished(&worker, config, publication.as_ref(), &plan).await?;
+    // Ours is another matter: a table that is added to it before the row is there would be dropped from it again.
+    if let Some(problem) = unpublished.first().filter(|_| publication.is_some_and(|found| !found.ours)) {
+        return Err(problem.clone());
+    }
     registry::create_if_missing(&worker, config).await?;
     registry::insert(&worker, config, row).await?;
 
@@ -138,7 +130,7 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     if unpublished.is_empty() {
         say("`walcache run` fills it, with no restart; `walcache wait` returns when that is done.");
     }
-    Ok(Verdict::Fine)
+    Ok(Verdict::fine_if(unpublished.is_empty()))
 }
 
 /// The condition in what was typed, which may have its keyword.

@@ -44,6 +44,7 @@ pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
             pairs.extend(differing(&reader, [&spaces[0], &spaces[1]], page).await?);
         }
     }
+    let is_truncated = pairs.len() >= MAX_LISTED;
     // The two caches need not take a change in the same instant. A difference counts if it stays as it is.
     for _ in 0..if pairs.is_empty() { 0 } else { 3 } {
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -64,10 +65,12 @@ pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
         kinds.entry(kind).or_default().push(String::from_utf8_lossy(id).into_owned());
     }
     kinds.iter().take(20).for_each(|(kind, ids)| say(listing(kind, ids)));
-    if pairs.is_empty() {
+    if is_truncated {
+        say("It stopped collecting differences; there may be more.");
+    } else if pairs.is_empty() {
         say("The two are equal.");
     }
-    Ok(Verdict::fine_if(pairs.is_empty()))
+    Ok(Verdict::fine_if(pairs.is_empty() && !is_truncated))
 }
 
 async fn differing(reader: &Reader, [a, b]: [&Space; 2], ids: Vec<Vec<u8>>) -> Result<Pairs> {

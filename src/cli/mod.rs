@@ -6,6 +6,8 @@ mod database;
 mod diff;
 mod doctor;
 mod explain;
+mod logs;
+mod output;
 mod progress;
 mod remove;
 mod resync;
@@ -17,14 +19,16 @@ mod wait;
 
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
-use clap::builder::EnumValueParser;
+use backon::Retryable;
 use clap::error::ContextValue;
-use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::error::{Error, Result};
-use crate::settings::{Config, Settings, Trimmed, unless_variable_is_blank};
+use self::logs::Logs;
+use self::output::{listing, say, say_json, say_table};
+use crate::error::{Error, Result, Scope};
+use crate::settings::{Config, Settings, unless_variable_is_blank};
 
 /// Keeps Redis equal to the result of Postgres queries
 #[derive(Parser)]
@@ -34,16 +38,8 @@ struct Cli {
     command: Command,
     #[command(flatten)]
     settings: Settings,
-    /// How logs are written to stderr; RUST_LOG sets their level
-    #[arg(long, global = true, env = "WALCACHE_LOG_FORMAT", ignore_case = true, default_value = "text")]
-    #[arg(value_parser = Trimmed(EnumValueParser::<LogFormat>::new()))]
-    log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    #[command(flatten)]
+    logs: Logs,
 }
 
 #[derive(Subcommand)]
@@ -53,7 +49,7 @@ enum Command {
     Run,
     /// Check a table or query, and register it as a cache
     #[command(after_help = examples(&["add machine", "add sales.orders --name open_orders --where \"closed_at IS NULL\" --columns customer_id,total", "add line --query \"SELECT l.*, h.name AS hall FROM line l JOIN hall h ON h.id = l.hall_id\""]))]
-    Add(add::Args),
+    Add(Box<add::Args>),
     /// Delete a cache from the registry, and so from Redis
     #[command(after_help = examples(&["remove machine"]))]
     Remove(remove::Args),
@@ -112,20 +108,11 @@ impl Verdict {
 
 pub fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| without_passwords(error).exit());
-    let log_format = cli.log_format;
-    let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-    let filter = std::env::var("RUST_LOG").ok().filter(|text| !text.trim().is_empty());
-    let filter = filter.and_then(|text| EnvFilter::try_new(text.trim()).ok());
-    let logs = logs.with_env_filter(filter.unwrap_or_else(|| EnvFilter::new("walcache=info")));
-    let colour = anstream::AutoStream::choice(&std::io::stderr()) != anstream::ColorChoice::Never;
-    match log_format {
-        LogFormat::Text => logs.with_ansi(colour).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
-    }
+    cli.logs.start();
     // One thread: the work is a few microseconds a row, and waking another thread would cost more than that.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::session);
     let outcome = runtime.and_then(|runtime| {
-        let outcome = runtime.block_on(execute(cli));
+        let outcome = runtime.block_on(execute(&cli));
         runtime.shutdown_background();
         outcome
     });
@@ -133,10 +120,7 @@ pub fn main() -> ExitCode {
         Ok(Verdict::Fine) => ExitCode::SUCCESS,
         Ok(Verdict::Problem) => ExitCode::FAILURE,
         Err(error) => {
-            match log_format {
-                LogFormat::Text => eprintln!("error: {error}"),
-                LogFormat::Json => tracing::error!("{error}"),
-            }
+            cli.logs.refuse(&error);
             ExitCode::FAILURE
         }
     }
@@ -152,25 +136,22 @@ fn without_passwords(mut error: clap::Error) -> clap::Error {
     error
 }
 
-async fn execute(cli: Cli) -> Result<Verdict> {
-    let config = match cli.command {
-        Command::Completions { shell } => return Ok(completions(shell)),
-        _ => Arc::new(Config::new(&cli.settings)?),
-    };
-    match cli.command {
-        Command::Completions { shell } => Ok(completions(shell)),
-        Command::Add(args) => add::run(&config, &args).await,
-        Command::Remove(args) => remove::run(&config, &args).await,
-        Command::Doctor => doctor::run(&config).await,
-        Command::Explain(args) => explain::run(&config, &args).await,
-        Command::Wait(args) => wait::run(&config, &args).await,
-        Command::Resync(args) => resync::run(&config, &args).await,
-        Command::Diff(args) => diff::run(&config, &args).await,
-        Command::Verify(args) => verify::run(&config, &args).await,
-        Command::Slot(command) => slot::run(&config, &command).await,
-        Command::Bench(args) => bench::run(&cli.settings, &args).await,
-        Command::Run => run::run(&cli.settings).await,
-        Command::Status(args) => status::run(&config, &args).await,
+async fn execute(Cli { command, settings, .. }: &Cli) -> Result<Verdict> {
+    let config = || Config::new(settings).map(Arc::new);
+    match command {
+        Command::Run => run::run(settings).await,
+        Command::Add(args) => add::run(&config()?, args).await,
+        Command::Remove(args) => remove::run(&config()?, args).await,
+        Command::Doctor => doctor::run(&config()?).await,
+        Command::Status(args) => status::run(&*config()?, args).await,
+        Command::Explain(args) => explain::run(&config()?, args).await,
+        Command::Wait(args) => wait::run(&*config()?, args).await,
+        Command::Resync(args) => resync::run(&*config()?, args).await,
+        Command::Verify(args) => verify::run(&config()?, args).await,
+        Command::Diff(args) => diff::run(&*config()?, args).await,
+        Command::Slot(command) => slot::run(&config()?, command).await,
+        Command::Bench(args) => bench::run(settings, args).await,
+        Command::Completions { shell } => Ok(completions(*shell)),
     }
 }
 
@@ -181,20 +162,12 @@ fn completions(shell: clap_complete::Shell) -> Verdict {
     Verdict::Fine
 }
 
-/// Prints a result. A reader that has gone, as `head` does, is no error.
-fn say(text: impl std::fmt::Display) {
-    use std::io::Write;
-    _ = writeln!(std::io::stdout(), "{text}");
-}
-
-fn say_json(value: &impl serde::Serialize) {
-    say(serde_json::to_string(value).unwrap_or_default());
-}
-
-/// How many `ids` there are of some kind, and the first few.
-fn listing(kind: &str, ids: &[String]) -> String {
-    let shown: Vec<_> = ids.iter().take(20).map(|id| id.escape_debug().to_string()).collect();
-    format!("{} {kind}: {}{}", ids.len(), shown.join(", "), if ids.len() > shown.len() { ", ..." } else { "" })
+/// Repeats `attempt`, after each of the `pauses`, for as long as it says that a server is busy.
+async fn while_busy<T>(
+    pauses: impl Iterator<Item = Duration> + Send + Sync + Unpin,
+    attempt: impl AsyncFn() -> Result<T>,
+) -> Result<T> {
+    (|| attempt()).retry(pauses).sleep(tokio::time::sleep).when(|error| error.scope == Scope::Busy).await
 }
 
 fn may_hold_password(text: &str) -> bool {
@@ -204,4 +177,8 @@ fn may_hold_password(text: &str) -> bool {
 /// A table's or a cache's name, which errors will quote.
 fn name(typed: &str) -> Result<String, &'static str> {
     if may_hold_password(typed) { Err("a URL goes after --database-url or --redis-url") } else { Ok(typed.to_owned()) }
+}
+
+fn positive(typed: &str) -> Result<u32, std::num::ParseIntError> {
+    typed.trim().parse().map(std::num::NonZeroU32::get)
 }

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use comfy_table::{Table, presets};
 
-use super::{Verdict, say, say_json};
+use super::{Verdict, say, say_json, say_table};
 use crate::engine::requests::{self, Request};
 use crate::error::Result;
-use crate::observe::{Board, Phase, Status};
+use crate::observe::{Board, CacheStatus, Phase, Status};
 use crate::postgres::control::session_name;
 use crate::postgres::slot;
 use crate::settings::Config;
@@ -32,7 +31,7 @@ pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
 }
 
 /// The daemon's own word, or else what it last stored.
-pub(super) async fn fetch(config: &Config, reader: &Reader) -> Result<Status> {
+async fn fetch(config: &Config, reader: &Reader) -> Result<Status> {
     let phase = match requests::ask(config, reader, Request::Status, Duration::from_secs(3)).await {
         Ok(Some(status)) => return Ok(status),
         Ok(None) => Phase::Stopped,
@@ -68,28 +67,9 @@ fn print(status: &Status) {
     if !status.atomic {
         say("The keys are spread over the cluster, so a transaction is not atomic across them.");
     }
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
-        "CACHE",
-        "STATE",
-        "MODE",
-        "ROWS",
-        "GLOBAL",
-        "FULL SYNCS",
-        "DEAD LETTERS",
-    ]);
     let mut notes = Vec::new();
     for cache in &status.caches {
         let name = cache.name.escape_debug().to_string();
-        table.add_row([
-            name.clone(),
-            cache.state.name().to_owned(),
-            cache.mode.map_or("-", |mode| mode.name()).to_owned(),
-            cache.rows.to_string(),
-            if cache.in_global { "yes" } else { "no" }.to_owned(),
-            cache.full_syncs.to_string(),
-            cache.dead_letters.to_string(),
-        ]);
         notes.extend(cache.error.iter().map(|error| format!("{name}: {error}")));
         notes.extend(
             cache
@@ -105,9 +85,23 @@ fn print(status: &Status) {
     }
     notes.extend(status.ignored.iter().map(|row| format!("{}: left out, as {}", row.name.escape_debug(), row.reason)));
     if !status.caches.is_empty() {
-        say(format_args!("\n{}", table.trim_fmt()));
+        say("");
+        let header = ["CACHE", "STATE", "MODE", "ROWS", "GLOBAL", "FULL SYNCS", "DEAD LETTERS"];
+        say_table(header, status.caches.iter().map(row));
     }
     if !notes.is_empty() {
         say(format_args!("\n{}", notes.join("\n")));
     }
+}
+
+fn row(cache: &CacheStatus) -> [String; 7] {
+    [
+        cache.name.escape_debug().to_string(),
+        cache.state.name().to_owned(),
+        cache.mode.map_or("-", |mode| mode.name()).to_owned(),
+        cache.rows.to_string(),
+        if cache.in_global { "yes" } else { "no" }.to_owned(),
+        cache.full_syncs.to_string(),
+        cache.dead_letters.to_string(),
+    ]
 }

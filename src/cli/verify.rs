@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::database::Database;
-use super::{Verdict, progress, say, say_json};
+use super::{Verdict, progress, say, say_json, while_busy};
 use crate::engine::verify::{Differences, Verifier};
-use crate::error::{Error, Result, Scope};
+use crate::error::{Result, Scope};
 use crate::plan::Registration;
 use crate::postgres::read::giving_way;
 use crate::settings::Config;
@@ -27,11 +27,11 @@ pub(super) struct Args {
 #[derive(Serialize)]
 struct Report {
     ok: bool,
-    caches: Vec<Finding>,
+    caches: Vec<Comparison>,
 }
 
 #[derive(Serialize)]
-struct Finding {
+struct Comparison {
     #[serde(flatten)]
     differences: Differences,
     /// Why it could not be compared.
@@ -42,19 +42,19 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     let (database, reader) = (Database::open(config).await?, Reader::connect(&config.redis, &config.keys).await?);
     let mut report = Report { ok: true, caches: Vec::new() };
     for registration in database.caches(&reader, args.cache.as_deref()).await? {
-        let finding = match verify(config, &database, &reader, registration).await {
-            Ok(differences) => Finding { differences, error: None },
+        let comparison = match verify(config, &database, &reader, registration).await {
+            Ok(differences) => Comparison { differences, error: None },
             Err(error) if error.scope == Scope::Session => return Err(error),
-            Err(error) => Finding {
+            Err(error) => Comparison {
                 differences: Differences { name: registration.name.clone(), ..Differences::default() },
                 error: Some(error.to_string()),
             },
         };
-        report.ok &= finding.problems().is_empty();
+        report.ok &= comparison.problems().is_empty();
         if !args.json {
-            finding.print();
+            comparison.print();
         }
-        report.caches.push(finding);
+        report.caches.push(comparison);
     }
     if args.json {
         say_json(&report);
@@ -81,9 +81,7 @@ async fn verify(
         .global_label(&registration.name)
         .filter(|_| registration.in_global && config.keys.global.is_some());
     let (lookout, progress) = (database.pool.lease().await?, &|rows| bar.set_position(rows));
-    let mut outcome = Err(Error::busy("not tried"));
-    for pause in (0..5).map(Duration::from_secs) {
-        tokio::time::sleep(pause).await;
+    let outcome = while_busy((1..5).map(Duration::from_secs), async || {
         let worker = database.pool.lease().await?;
         let verifier = Verifier {
             config,
@@ -95,15 +93,13 @@ async fn verify(
             progress,
         };
         let differences = giving_way(&lookout, worker.pid, verifier.run()).await;
-        outcome = worker.finish(differences).await;
-        if !outcome.as_ref().is_err_and(|error| error.scope == Scope::Busy) {
-            break;
-        }
-    }
+        worker.finish(differences).await
+    });
+    let outcome = outcome.await;
     lookout.finish(outcome).await
 }
 
-impl Finding {
+impl Comparison {
     fn problems(&self) -> Vec<String> {
         let Differences { missing, stale, orphan, truncated, .. } = &self.differences;
         let lists = [("missing", missing), ("stale", stale), ("orphan", orphan)];

@@ -6,18 +6,15 @@ use bytesize::ByteSize;
 use postgres_protocol::escape::escape_identifier;
 use serde::Deserialize;
 
-use super::control::{role, server_problems, session_name};
+use super::control::session_name;
 use super::pool::Worker;
 use super::provider::Provider;
 use super::publication::{self, Publication};
-use super::{Stream, from_json, inspect, promptly, slot};
+use super::{Stream, from_json, promptly, registry, server, slot, tables};
 use crate::error::{Error, Result};
 use crate::finding::Finding;
 use crate::plan::Plan;
 use crate::settings::Config;
-
-/// For Postgres 14 to 17, the minor releases of May 2025.
-const MENDED_MINORS: [i32; 4] = [18, 13, 9, 5];
 
 #[derive(Deserialize)]
 struct Server {
@@ -27,11 +24,10 @@ struct Server {
     /// Ours that nobody reads.
     idle_slots: Vec<String>,
     may_create: bool,
-    /// The registry's schema, if it exists and we may not create tables in it.
-    closed_schema: Option<String>,
-    has_schema: bool,
-    /// The function that writes markers, if we may not call it.
-    closed_marker: Option<String>,
+    /// Whether we may create tables in the registry's schema, if that exists.
+    may_create_registry: Option<bool>,
+    may_mark: bool,
+    may_alter_publication: Option<bool>,
 }
 
 const SERVER: &str = r"
@@ -40,18 +36,16 @@ const SERVER: &str = r"
         'limits_slots', current_setting('max_slot_wal_keep_size') <> '-1',
         'idle_slots', ARRAY(SELECT slot_name FROM pg_replication_slots WHERE slot_name LIKE 'walcache\_%' AND NOT active),
         'may_create', has_database_privilege(current_database(), 'CREATE'),
-        'has_schema', EXISTS (SELECT FROM pg_namespace WHERE nspname = $1::text),
-        'closed_schema', (SELECT nspname FROM pg_namespace WHERE nspname = $1::text AND NOT has_schema_privilege(oid, 'CREATE')),
-        'closed_marker', (SELECT min(oid::regprocedure::text) FROM pg_proc WHERE proname = 'pg_logical_emit_message'
-                          AND proargtypes[2] = 'text'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')))::text";
+        'may_create_registry', (SELECT has_schema_privilege(oid, 'CREATE') FROM pg_namespace WHERE nspname = $1::text),
+        'may_mark', has_function_privilege($2::text, 'EXECUTE'),
+        'may_alter_publication', (SELECT pg_has_role(pubowner, 'USAGE') FROM pg_publication WHERE pubname = $3::text))::text";
 
 /// Checks the server, the role, the slot and the publication, and that there is a registry or can be one.
 pub(crate) async fn server(worker: &Worker, config: &Config, found: &mut Vec<Finding>) -> Result<()> {
-    let (provider, role) = (Provider::of(worker).await?, role(config));
-    let (major, minor) = (worker.version / 10_000, worker.version % 100);
+    let (provider, version) = (Provider::of(worker).await?, worker.connection.version);
     let host = provider.name().map(|name| format!(", on {name}")).unwrap_or_default();
-    found.push(Finding::fine(format_args!("Postgres {major}.{minor} answers at {}{host}", config.postgres)));
-    let problems = server_problems(worker, config).await?;
+    found.push(Finding::fine(format_args!("Postgres {version} answers at {}{host}", config.postgres)));
+    let problems = server::problems(&worker.connection, &config.postgres).await?;
     let is_fit = problems.is_empty();
     found.extend(problems.into_iter().map(Finding::Problem));
     found.push(match Stream::connect(&config.postgres, &session_name(&config.slot, "command")).await {
@@ -59,14 +53,13 @@ pub(crate) async fn server(worker: &Worker, config: &Config, found: &mut Vec<Fin
         Err(error) => Finding::Problem(error),
     });
 
-    let schema = config.registry.split_once('.').map_or("public", |(schema, _)| schema.trim().trim_matches('"'));
-    let server: Server = from_json(promptly(worker.query_one(SERVER, &[&schema])).await?.try_get(0)?)?;
-    found.extend(server.closed_marker.iter().map(|function| {
-        Finding::problem(
-            "the role may not write markers to the WAL",
-            format_args!("GRANT EXECUTE ON FUNCTION {function} TO {role};"),
-        )
-    }));
+    let (schema, marker) = (registry::schema(config), version.marker_function());
+    let row = promptly(worker.query_one(SERVER, &[&schema, &marker, &config.publication])).await?;
+    let server: Server = from_json(row.try_get(0)?)?;
+    if !server.may_mark {
+        let fix = version.grant_markers(&config.postgres);
+        found.push(Finding::problem("the role may not write markers to the WAL", fix));
+    }
     // A standby cannot say how far a slot is behind.
     if is_fit {
         found.push(slot(worker, config, &server, provider).await.unwrap_or_else(Finding::Problem));
@@ -83,41 +76,51 @@ pub(crate) async fn server(worker: &Worker, config: &Config, found: &mut Vec<Fin
         let megabytes = (config.max_retained_wal >> 19).clamp(1024, i32::MAX as u64);
         found.push(Finding::advice(
             "max_slot_wal_keep_size is unlimited, so the slot can fill the disk while walcache is stopped",
-            provider.set("max_slot_wal_keep_size", &megabytes.to_string()),
+            provider.limit_slots(megabytes),
         ));
     }
-    let mended = usize::try_from(major - 14).ok().and_then(|index| MENDED_MINORS.get(index));
-    if let Some(mended) = mended.filter(|&&mended| minor < mended) {
+    if let Some(mended) = version.mended_in() {
         found.push(Finding::advice(
             "releases before May 2025 can miss changes to a table that is published while it is being written to",
-            format_args!("upgrade to {major}.{mended} or later; until then walcache works around it if its role has CREATE on the database"),
+            format_args!("upgrade to {mended} or later; until then walcache works around it if its role has CREATE on the database"),
         ));
     }
+    found.push(publication(publication::find(worker, &config.publication).await?.as_ref(), config, &server));
+    if tables::resolve(worker, &config.registry).await?.is_none() {
+        found.push(missing_registry(config, &server));
+    }
+    Ok(())
+}
 
+fn publication(found: Option<&Publication>, config: &Config, server: &Server) -> Finding {
     let name = &config.publication;
-    found.push(match publication::find(worker, name).await? {
-        Some(found) if found.ours => Finding::fine(format_args!("walcache keeps the publication {name} in step")),
-        Some(_) => Finding::fine(format_args!("the publication {name} is yours, and walcache never alters it")),
+    match found.map(|publication| publication.ours) {
+        Some(true) if server.may_alter_publication == Some(false) => Finding::advice(
+            format_args!("the publication {name} belongs to another role, so this one cannot keep it in step"),
+            format_args!("ALTER PUBLICATION {} OWNER TO {};", escape_identifier(name), config.postgres.role()),
+        ),
+        Some(true) => Finding::fine(format_args!("walcache keeps the publication {name} in step")),
+        Some(false) => Finding::fine(format_args!("the publication {name} is yours, and walcache never alters it")),
         None if server.may_create => Finding::fine(format_args!("`walcache run` will create the publication {name}")),
         None => Finding::problem(
             format_args!("there is no publication {name}, and the role may not create it"),
             publication::how_to_create(config),
         ),
-    });
-    if inspect::resolve(worker, &config.registry).await?.is_none() {
-        let (missing, schema) = (format!("there is no registry {}", config.registry), escape_identifier(schema));
-        found.push(match server.closed_schema {
-            _ if !server.has_schema => {
-                Finding::problem(missing, format_args!("CREATE SCHEMA {schema} AUTHORIZATION {role};"))
-            }
-            Some(_) => Finding::problem(
-                format_args!("{missing}, and the role may not create it"),
-                format_args!("GRANT CREATE ON SCHEMA {schema} TO {role}; or create it with sql/registry.sql"),
-            ),
-            None => Finding::fine(format_args!("{missing} yet; `walcache add` or `walcache run` will create it")),
-        });
     }
-    Ok(())
+}
+
+fn missing_registry(config: &Config, server: &Server) -> Finding {
+    let missing = format!("there is no registry {}", config.registry);
+    match server.may_create_registry {
+        Some(true) => Finding::fine(format_args!("{missing} yet; `walcache add` or `walcache run` will create it")),
+        Some(false) => {
+            Finding::problem(format_args!("{missing}, and the role may not create it"), registry::how_to_create(config))
+        }
+        None => {
+            let (schema, role) = (escape_identifier(registry::schema(config)), config.postgres.role());
+            Finding::problem(missing, format_args!("CREATE SCHEMA {schema} AUTHORIZATION {role};"))
+        }
+    }
 }
 
 async fn slot(worker: &Worker, config: &Config, server: &Server, provider: Provider) -> Result<Finding> {
@@ -127,7 +130,7 @@ async fn slot(worker: &Worker, config: &Config, server: &Server, provider: Provi
             Finding::fine(format_args!("the slot {name} retains {} of WAL", ByteSize(slot.retained_bytes)))
         }
         Some(_) => Finding::advice(
-            format_args!("the slot {name} has lost WAL that it needs"),
+            format_args!("the slot {name} is invalidated"),
             "start `walcache run`, which recreates it and syncs every cache",
         ),
         None if server.slots < server.max_slots => {
@@ -152,7 +155,9 @@ pub(crate) async fn may_run(worker: &Worker, config: &Config, plan: &Plan) -> Re
                  AND right($2, length(relname) + 1) = ' ' || relname AND NOT has_table_privilege(oid, 'SELECT')";
     let (relations, text) = (Vec::from_iter(&plan.rests_on), error.to_string());
     Err(match worker.ask(named, &[&relations, &text]).await?.first() {
-        Some(row) => error.fix(format_args!("GRANT SELECT ON {} TO {};", row.try_get::<_, &str>(0)?, role(config))),
+        Some(row) => {
+            error.fix(format_args!("GRANT SELECT ON {} TO {};", row.try_get::<_, &str>(0)?, config.postgres.role()))
+        }
         None => error,
     })
 }
@@ -175,8 +180,10 @@ pub(crate) async fn unpublished(
             problems.extend(theirs.problem(&members, *oid, name).map(Error::cache));
             continue;
         }
-        let sql = "SELECT FROM pg_class WHERE oid = $1 AND pg_has_role(relowner, 'USAGE')";
-        if !members.contains_key(oid) && worker.ask(sql, &[oid]).await?.is_empty() {
+        // The daemon's role is the one that owns the publication. A command may run as another.
+        let sql = "SELECT FROM pg_class WHERE oid = $1 AND pg_has_role(coalesce(
+                       (SELECT pg_get_userbyid(pubowner) FROM pg_publication WHERE pubname = $2::text), current_user), relowner, 'USAGE')";
+        if !members.contains_key(oid) && worker.ask(sql, &[oid, &config.publication]).await?.is_empty() {
             let publication = escape_identifier(&config.publication);
             problems.push(Error::cache(format_args!("only its owner may publish {name}")).fix(format_args!(
                 "once the publication exists, as a superuser run ALTER PUBLICATION {publication} ADD TABLE {name};"

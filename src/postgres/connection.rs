@@ -1,6 +1,6 @@
 //! An ordinary SQL connection.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
@@ -10,6 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::handshake::{self, Purpose, Route, Session};
 use super::paced::Valve;
+use super::server::Version;
 use super::target::Target;
 use crate::Result;
 
@@ -18,6 +19,7 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 /// A client whose socket closes as soon as it is dropped, with no wait for a running query.
 pub(crate) struct Connection {
     client: Client,
+    pub(super) version: Version,
     route: Route,
     _driver: Driver,
 }
@@ -37,13 +39,14 @@ impl Target {
     /// Connects with walcache's fixed output settings, and then `settings`.
     pub(crate) async fn connect(&self, application_name: &str, settings: &[(&str, &str)]) -> Result<Connection> {
         let purpose = Purpose { application_name, settings, replication: false };
-        let Session { client, driver, link, route } = Box::pin(handshake::open(self, &purpose)).await?;
+        let Session { client, driver, link, route, version } = Box::pin(handshake::open(self, &purpose)).await?;
         let task = tokio::spawn(async move {
             if let Err(error) = driver.await {
                 tracing::debug!("a Postgres connection ended: {}", crate::Error::from(error));
             }
         });
-        Ok(Connection { client, route, _driver: Driver { valve: link.valve, _task: AbortOnDropHandle::new(task) } })
+        let _driver = Driver { valve: link.valve, _task: AbortOnDropHandle::new(task) };
+        Ok(Connection { client, version, route, _driver })
     }
 }
 
@@ -67,11 +70,5 @@ impl Deref for Connection {
 
     fn deref(&self) -> &Client {
         &self.client
-    }
-}
-
-impl DerefMut for Connection {
-    fn deref_mut(&mut self) -> &mut Client {
-        &mut self.client
     }
 }

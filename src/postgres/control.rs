@@ -1,15 +1,13 @@
-//! The leader's own session: it holds the lock, checks the server, and takes its pulse.
+//! The leader's own session: it holds the lock, writes markers, and takes the server's pulse.
 
 use std::time::{Duration, Instant};
 
 use pgwire_replication::Lsn;
-use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Statement};
 
-use super::provider::Provider;
-use super::{Connection, Snapshot, parse_lsn, promptly};
-use crate::error::{Error, Result};
+use super::{Connection, Snapshot, parse_lsn, promptly, server};
+use crate::error::Result;
 use crate::position::now_micros;
 use crate::settings::Config;
 
@@ -44,29 +42,13 @@ pub(crate) struct Control {
     slot: String,
     pulse: Statement,
     marker: Statement,
+    /// The fix for a role that may not write one.
+    grant_markers: String,
 }
 
 /// What a pipeline's sessions call themselves, so that a new leader can tell those of the old one.
 pub(crate) fn session_name(slot: &str, role: &str) -> String {
     format!("walcache {role} {:08x}", crate::plan::fingerprint(slot) as u32)
-}
-
-/// What stands between this server and logical replication, each with its fix.
-pub(crate) async fn server_problems(client: &Client, config: &Config) -> Result<Vec<Error>> {
-    let sql = "SELECT current_setting('server_version_num')::int, current_setting('wal_level'), pg_is_in_recovery()";
-    let row = promptly(client.query_typed_one(sql, &[])).await?;
-    let (version, wal_level, in_recovery): (i32, &str, bool) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
-    let provider = if wal_level == "logical" { None } else { Some(Provider::of(client).await?) };
-    let problems = [
-        (version < 140_000).then(|| Error::session("Postgres is older than 14").fix("upgrade the server")),
-        provider.map(|provider| {
-            Error::session(format_args!("wal_level is {wal_level}, and must be logical")).fix(provider.enable_logical())
-        }),
-        in_recovery.then(|| {
-            Error::session(format_args!("{} is a standby", config.postgres)).fix("point DATABASE_URL at the primary")
-        }),
-    ];
-    Ok(problems.into_iter().flatten().collect())
 }
 
 impl Control {
@@ -80,12 +62,13 @@ impl Control {
             ("jit", "off"),
         ];
         let connection = config.postgres.connect(&session_name(&config.slot, "leader"), &settings).await?;
-        if let Some(problem) = server_problems(&connection, config).await?.into_iter().next() {
+        if let Some(problem) = server::problems(&connection, &config.postgres).await?.into_iter().next() {
             return Err(problem);
         }
         let pulse = promptly(connection.prepare(PULSE)).await?;
         let marker = promptly(connection.prepare("SELECT pg_logical_emit_message(true, 'walcache', '')::text")).await?;
-        Ok(Self { connection, slot: config.slot.clone(), pulse, marker })
+        let grant_markers = connection.version.grant_markers(&config.postgres);
+        Ok(Self { connection, slot: config.slot.clone(), pulse, marker, grant_markers })
     }
 
     pub fn client(&self) -> &Client {
@@ -127,12 +110,8 @@ impl Control {
 
     /// Writes and flushes a marker. Once the stream has passed it, it has delivered every earlier commit.
     pub async fn marker(&self) -> Result<Lsn> {
-        let row =
-            promptly(self.connection.query_one(&self.marker, &[])).await.map_err(|error| match error.is("42501") {
-                true => error
-                    .fix("GRANT EXECUTE ON FUNCTION pg_logical_emit_message(boolean, text, text) to walcache's role"),
-                false => error,
-            })?;
+        let written = promptly(self.connection.query_one(&self.marker, &[])).await;
+        let row = written.map_err(|error| if error.is("42501") { error.fix(&self.grant_markers) } else { error })?;
         parse_lsn(row.try_get(0)?)
     }
 
@@ -142,13 +121,13 @@ impl Control {
         Ok(promptly(self.connection.query_typed_one(sql, &[])).await?.try_get(0)?)
     }
 
-    /// Makes the walsender look again at which tables are published.
-    ///
-    /// Before the minor releases of May 2025, a transaction that was writing to a table while it got published left the
-    /// walsender believing that it is not, for good. Publishing any other table clears that belief.
+    /// Makes the walsender look again at which tables are published, on a release where it may not by itself.
+    /// Publishing any other table does that.
     pub async fn reload_publications(&self) -> Result<()> {
-        let sql = "DO $$ DECLARE version int := current_setting('server_version_num'); BEGIN
-            IF version % 100 < (ARRAY[18, 13, 9, 5])[version / 10000 - 13] AND has_database_privilege(current_database(), 'CREATE') THEN
+        if self.connection.version.mended_in().is_none() {
+            return Ok(());
+        }
+        let sql = "DO $$ BEGIN IF has_database_privilege(current_database(), 'CREATE') THEN
                 EXECUTE format('CREATE SCHEMA %1$I; CREATE TABLE %1$I.t (); CREATE PUBLICATION %1$I FOR TABLE %1$I.t;
                                 DROP PUBLICATION %1$I; DROP SCHEMA %1$I CASCADE', 'walcache ' || pg_backend_pid());
             END IF; END $$";
@@ -166,9 +145,4 @@ impl Control {
         let rows = promptly(self.connection.query_typed(sql, &[(&tables, Type::OID_ARRAY)])).await?;
         Ok(rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?)
     }
-}
-
-/// The role that walcache connects as, as SQL names it.
-pub(crate) fn role(config: &Config) -> String {
-    escape_identifier(config.postgres.user())
 }

@@ -6,10 +6,11 @@ pub(super) mod refusal;
 use tokio::net::lookup_host;
 use tokio::time::timeout;
 use tokio_postgres::config::{self, SslNegotiation};
-use tokio_postgres::{CancelToken, Client, Config};
+use tokio_postgres::{CancelToken, Client, Config, SimpleQueryMessage};
 
 pub(super) use self::link::Link;
 use self::link::{Address, Negotiated};
+use super::server::Version;
 use super::target::{Host, Target};
 use super::tls::{SslMode, Tls};
 use crate::{Error, Result};
@@ -27,6 +28,7 @@ const SETTINGS: &[(&str, &str)] = &[
     ("standard_conforming_strings", "on"),
     ("quote_all_identifiers", "off"),
     ("array_nulls", "on"),
+    ("exit_on_error", "off"),
     ("statement_timeout", "0"),
     ("lock_timeout", "0"),
     ("idle_session_timeout", "0"),
@@ -50,6 +52,17 @@ pub(super) struct Session {
     pub driver: tokio_postgres::Connection<Link, Link>,
     pub link: Link,
     pub route: Route,
+    pub version: Version,
+}
+
+impl Session {
+    /// Runs a query while nothing else polls the driver.
+    pub async fn ask(&mut self, sql: &str) -> Result<Vec<SimpleQueryMessage>> {
+        tokio::select! {
+            answer = self.client.simple_query(sql) => Ok(answer?),
+            ended = &mut self.driver => Err(ended.map_or_else(Error::from, |()| Error::session("Postgres hung up"))),
+        }
+    }
 }
 
 /// The way to the very server that a session is on.
@@ -176,7 +189,14 @@ impl Attempt<'_> {
             }
         }
         let route = Route { address: address.clone(), tls: link.encrypted.then(|| target.tls.clone()) };
-        Ok(Session { client, driver, link, route })
+        let version = driver.parameter("server_version").and_then(Version::parse);
+        let version = version.ok_or_else(|| refusal::unreachable("what answers there names no version of Postgres"))?;
+        let mut session = Session { client, driver, link, route, version };
+        // Not among `SETTINGS`, because an older server refuses a login that names it.
+        if version.major >= 17 {
+            session.ask("SET transaction_timeout = 0").await?;
+        }
+        Ok(session)
     }
 }
 

@@ -6,10 +6,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use tokio_postgres::error::ErrorPosition;
 
-use super::control::role;
 use super::marks::{self, Marks};
 use super::pool::Worker;
-use super::{from_json, promptly};
+use super::{from_json, promptly, tables};
 use crate::error::{Error, Result, Scope};
 use crate::plan::catalog::{Catalog, FIRST_USER_OID, Oid, Table, Type};
 use crate::plan::{self, Model, Plan, Registration};
@@ -21,30 +20,6 @@ pub(crate) struct Inspected {
     pub plan: Arc<Plan>,
     pub marks: Marks,
 }
-
-const RESOLVE: &str = "
-    WITH candidates AS NOT MATERIALIZED (
-        SELECT c.oid, n.nspname, c.relname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-        WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't')
-    SELECT oid, format('%I.%I', nspname, relname), CASE WHEN pg_table_is_visible(oid) THEN 0 ELSE 2 END AS rank
-    FROM candidates WHERE relname = $1::text::name
-    UNION ALL
-    SELECT oid, format('%I.%I', nspname, relname), 1 FROM candidates WHERE nspname = $2::text::name AND relname = $3::text::name
-    ORDER BY rank";
-
-const RESOLVE_LOOSELY: &str = "
-    SELECT c.oid, format('%I.%I', nspname, relname), CASE WHEN pg_table_is_visible(c.oid) THEN 0 ELSE 1 END AS rank
-    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-    WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relpersistence <> 't'
-      AND (lower(relname) = lower($1) OR lower(nspname) = lower($2) AND lower(relname) = lower($3))
-    ORDER BY rank";
-
-/// What `$1` might have been meant for, written as it is: with its schema or without.
-const NAMES: &str = "
-    SELECT name FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace,
-        concat(CASE WHEN strpos($1::text, '.') > 0 THEN nspname || '.' END, relname) name
-    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND relpersistence <> 't' AND c.oid >= 16384 AND NOT relispartition
-      AND length(name) BETWEEN length($1) / 2 AND length($1) * 2 ORDER BY name LIMIT 10000";
 
 const LOCKED: &str = "
     SELECT relation, mode FROM pg_lock_status() WHERE pid = pg_backend_pid() AND locktype = 'relation'";
@@ -100,46 +75,20 @@ const TYPES: &str = "
             OR t.oid >= 16384 AND EXISTS (SELECT FROM pg_cast WHERE castsource = t.oid AND casttarget = 114))::text
     FROM pg_type t WHERE t.oid = ANY(ARRAY(SELECT oid FROM used))";
 
-/// Finds a table as users name it: literally, then as `schema.table`, then in another letter case.
-/// Gives its oid and its name in SQL.
-pub(crate) async fn resolve(worker: &Worker, name: &str) -> Result<Option<(Oid, String)>> {
-    fn unquoted(part: &str) -> &str {
-        part.trim().trim_matches('"')
-    }
-    let (schema, table) = name.split_once('.').map_or(("", ""), |(schema, table)| (unquoted(schema), unquoted(table)));
-    for (sql, name) in [(RESOLVE, name), (RESOLVE, unquoted(name)), (RESOLVE_LOOSELY, unquoted(name))] {
-        let rows = worker.ask(sql, &[&name, &schema, &table]).await?;
-        let found = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?)));
-        match &found.collect::<Result<Vec<(Oid, String, i32)>>>()?[..] {
-            [] => {}
-            [(_, one, rank), (_, other, same), ..] if rank == same => {
-                return Err(Error::cache(format_args!("{name:?} could mean {one} or {other}"))
-                    .fix("write it as schema.table, in its exact letter case"));
-            }
-            [(oid, sql_name, _), ..] => return Ok(Some((*oid, sql_name.clone()))),
-        }
-    }
-    Ok(None)
-}
-
 async fn describe<T: DeserializeOwned>(worker: &Worker, sql: &'static str, oids: &[Oid]) -> Result<Vec<T>> {
     worker.ask(sql, &[&oids]).await?.iter().map(|row| from_json(row.try_get(0)?)).collect()
 }
 
+/// Describes the table that a user has named.
 pub(crate) async fn table(worker: &Worker, name: &str) -> Result<Table> {
-    if let Some((oid, _)) = resolve(worker, name).await?
-        && let Some(table) = describe_table(worker, oid).await?
+    if let Some((oid, _)) = tables::resolve(worker, name).await?
+        && let Some(table) = describe::<Table>(worker, TABLES, &[oid]).await?.into_iter().find(|table| table.oid == oid)
     {
         return Ok(table);
     }
-    let known = worker.ask(NAMES, &[&name]).await?;
-    let suggestion = plan::did_you_mean(name, known.iter().filter_map(|row| row.try_get(0).ok()));
+    let suggestion = tables::suggest(worker, name).await?;
     Err(Error::cache(format_args!("the table {name:?} does not exist"))
         .fix(suggestion.as_deref().unwrap_or("correct its name, or create it")))
-}
-
-pub(super) async fn describe_table(worker: &Worker, oid: Oid) -> Result<Option<Table>> {
-    Ok(describe::<Table>(worker, TABLES, &[oid]).await?.into_iter().find(|table| table.oid == oid))
 }
 
 /// Plans a registration against the database as it is now.
@@ -193,7 +142,7 @@ pub(crate) async fn inspect(
 async fn catalog(worker: &Worker, query: &str, table: Oid, via_root: bool) -> Result<(Catalog, Marks)> {
     // Parsing takes a lock on each relation that the query reads, through views too, even those that a plan would prune.
     let statement = promptly(worker.prepare(query)).await?;
-    let mut catalog = Catalog { via_root, version: worker.version, ..Catalog::default() };
+    let mut catalog = Catalog { via_root, version: worker.connection.version.number(), ..Catalog::default() };
     for lock in worker.ask(LOCKED, &[]).await? {
         catalog.read.push(lock.try_get(0)?);
         let mode: String = lock.try_get(1)?;
@@ -240,7 +189,7 @@ fn rejection(error: tokio_postgres::Error, query: &str, config: &Config) -> Erro
             error.context(format_args!("at position {position} (line {line}, column {column})"))
         }
         _ if error.to_string().contains("row-level security") => {
-            error.fix(format_args!("ALTER ROLE {} BYPASSRLS;", role(config)))
+            error.fix(format_args!("ALTER ROLE {} BYPASSRLS;", config.postgres.role()))
         }
         _ => error,
     }

@@ -12,9 +12,11 @@ mod provider;
 pub(crate) mod publication;
 pub(crate) mod read;
 pub(crate) mod registry;
+mod server;
 pub(crate) mod slot;
 mod snapshot;
 mod stream;
+pub(crate) mod tables;
 mod target;
 mod tls;
 

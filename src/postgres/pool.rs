@@ -30,10 +30,8 @@ pub(crate) struct Pool {
 }
 
 pub(crate) struct Worker {
-    connection: Connection,
+    pub(super) connection: Connection,
     pub pid: i32,
-    /// As `server_version_num`.
-    pub version: i32,
     /// The users' queries that are prepared in this session.
     pub(super) prepared: HashSet<u64>,
     statements: Mutex<HashMap<String, Statement>>,
@@ -87,10 +85,8 @@ impl Pool {
         let connection = self.config.postgres.connect(&session_name(&self.config.slot, self.role), &settings).await?;
         // Stops a query whose client was killed. A server on Windows refuses it, and then the timeout does that.
         let check = promptly(connection.batch_execute("SET client_connection_check_interval = '1s'"));
-        let about = "SELECT pg_backend_pid(), current_setting('server_version_num')::int";
-        let about = tokio::join!(check, promptly(connection.query_typed_one(about, &[]))).1?;
-        let (pid, version) = (about.try_get(0)?, about.try_get(1)?);
-        Ok(Worker { pid, version, connection, prepared: HashSet::new(), statements: Mutex::default() })
+        let pid = tokio::join!(check, promptly(connection.query_typed_one("SELECT pg_backend_pid()", &[]))).1?;
+        Ok(Worker { pid: pid.try_get(0)?, connection, prepared: HashSet::new(), statements: Mutex::default() })
     }
 }
 

@@ -1,15 +1,17 @@
-//! Managed services, where `ALTER SYSTEM` is not allowed and each has a way of its own.
+//! Who runs the server, which decides how its settings are changed and its privileges granted.
 
-use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::Client;
+use tokio_postgres::types::Type;
 
 use super::promptly;
 use crate::error::Result;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Provider {
+pub(super) enum Provider {
     #[default]
     SelfHosted,
+    /// Some tool owns the configuration, and has turned `ALTER SYSTEM` off.
+    Tooled,
     Amazon,
     CloudSql,
     Azure,
@@ -17,8 +19,8 @@ pub(crate) enum Provider {
     Neon,
 }
 
-/// Each is known by a role that it creates, which holds behind any host name, proxy or tunnel.
-const SIGNS: [(&str, Provider, &str); 5] = [
+/// Each service is known by a role that it creates, which holds behind any host name, proxy or tunnel.
+const SERVICES: [(&str, Provider, &str); 5] = [
     ("rds_superuser", Provider::Amazon, "Amazon RDS or Aurora"),
     ("cloudsqlsuperuser", Provider::CloudSql, "Cloud SQL"),
     ("azure_pg_admin", Provider::Azure, "Azure"),
@@ -28,17 +30,17 @@ const SIGNS: [(&str, Provider, &str); 5] = [
 
 impl Provider {
     pub async fn of(client: &Client) -> Result<Self> {
-        for (role, provider, _) in SIGNS {
-            let sql = format!("SELECT to_regrole('{role}') IS NOT NULL");
-            if promptly(client.query_typed_one(&sql, &[])).await?.try_get(0)? {
-                return Ok(provider);
-            }
-        }
-        Ok(Self::SelfHosted)
+        let sql = "SELECT ARRAY(SELECT rolname::text FROM pg_roles WHERE rolname = ANY($1)),
+                          current_setting('allow_alter_system', true) IS DISTINCT FROM 'off'";
+        let signs = SERVICES.map(|service| service.0).to_vec();
+        let row = promptly(client.query_typed_one(sql, &[(&signs, Type::TEXT_ARRAY)])).await?;
+        let roles: Vec<&str> = row.try_get(0)?;
+        let otherwise = if row.try_get(1)? { Self::SelfHosted } else { Self::Tooled };
+        Ok(SERVICES.iter().find(|service| roles.contains(&service.0)).map_or(otherwise, |service| service.1))
     }
 
     pub fn name(self) -> Option<&'static str> {
-        SIGNS.iter().find(|sign| sign.1 == self).map(|sign| sign.2)
+        SERVICES.iter().find(|service| service.1 == self).map(|service| service.2)
     }
 
     /// How to get `wal_level = logical`.
@@ -46,6 +48,7 @@ impl Provider {
         match self {
             Self::Amazon => self.set_and_restart("rds.logical_replication", "1"),
             Self::CloudSql => self.set_and_restart("cloudsql.logical_decoding", "on"),
+            Self::Supabase => "ask Supabase's support, as its projects normally have it".into(),
             Self::Neon => "enable logical replication in the project's settings in the Neon Console, which restarts \
                            its computes and cannot be undone"
                 .into(),
@@ -53,38 +56,51 @@ impl Provider {
         }
     }
 
+    /// `role` is as SQL names it.
     pub fn grant_replication(self, role: &str) -> String {
-        let role = escape_identifier(role);
+        let alter = format!("ALTER ROLE {role} REPLICATION;");
         match self {
-            Self::SelfHosted => format!("ALTER ROLE {role} REPLICATION;"),
+            Self::SelfHosted | Self::Tooled => alter,
             Self::Amazon => format!("as a member of rds_superuser, run GRANT rds_replication TO {role};"),
-            Self::CloudSql => format!("as a member of cloudsqlsuperuser, run ALTER ROLE {role} REPLICATION;"),
-            Self::Azure => format!("as the server's admin user, run ALTER ROLE {role} REPLICATION;"),
-            Self::Supabase => format!("as postgres, run ALTER ROLE {role} REPLICATION;"),
-            Self::Neon => format!("use a role made in the Neon Console, or as one run ALTER ROLE {role} REPLICATION;"),
+            Self::CloudSql => format!("as a member of cloudsqlsuperuser, run {alter}"),
+            Self::Azure => format!("as the server's admin user, run {alter}"),
+            Self::Supabase => format!("connect as postgres; or, from Postgres 17 on, as postgres run {alter}"),
+            Self::Neon => "use a role made in the Neon Console, CLI or API; one made in SQL cannot replicate".into(),
         }
     }
 
-    /// How to change a setting that needs no restart.
-    pub fn set(self, name: &str, value: &str) -> String {
-        let reload = if self == Self::SelfHosted { " SELECT pg_reload_conf();" } else { "" };
-        self.change(name, value) + reload
+    /// How to keep a slot that nobody reads from filling the disk.
+    pub fn limit_slots(self, megabytes: u64) -> String {
+        let change = self.set("max_slot_wal_keep_size", &megabytes.to_string());
+        match self {
+            Self::SelfHosted => change + " SELECT pg_reload_conf();",
+            Self::Tooled | Self::Amazon | Self::Supabase => change,
+            // On Azure it is read-only, and the others are not known to offer it.
+            Self::Azure | Self::CloudSql | Self::Neon => {
+                "set an alert on the server's storage, and run `walcache slot drop` when you stop for good".into()
+            }
+        }
     }
 
     pub fn set_and_restart(self, name: &str, value: &str) -> String {
-        format!("{}; then restart Postgres", self.change(name, value).trim_end_matches(';'))
+        match self {
+            // The service does the restart.
+            Self::Supabase | Self::Neon => self.set(name, value),
+            _ => format!("{}; then restart Postgres", self.set(name, value).trim_end_matches(';')),
+        }
     }
 
-    fn change(self, name: &str, value: &str) -> String {
+    fn set(self, name: &str, value: &str) -> String {
         match self {
             Self::SelfHosted => format!("ALTER SYSTEM SET {name} = {value};"),
+            Self::Tooled => format!("set {name} to {value} in the tool that manages the server's configuration"),
             Self::Amazon => {
                 format!("set {name} to {value} in a custom parameter group of the instance (on Aurora, of the cluster)")
             }
             Self::CloudSql => format!("edit the instance and set the flag {name} to {value}"),
             Self::Azure => format!("set {name} to {value} under Server parameters in the Azure portal"),
-            Self::Supabase => format!("set {name} to {value} with the Supabase CLI"),
-            Self::Neon => format!("ask Neon to set {name} to {value}"),
+            Self::Supabase => format!("set {name} to {value} with `supabase postgres-config update`"),
+            Self::Neon => format!("ask Neon's support to set {name} to {value}"),
         }
     }
 }

@@ -7,7 +7,6 @@ use serde::Deserialize;
 use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
-use super::control::role;
 use super::pool::Worker;
 use super::{from_json, promptly};
 use crate::error::{Error, Result, Scope};
@@ -47,9 +46,22 @@ pub(crate) struct Member {
     has_identity: bool,
 }
 
+/// SQL that is true if the table `c` can be published and still be updated. It needs a replica identity, and from
+/// Postgres 18 on one without a generated column.
+macro_rules! has_identity {
+    () => {
+        "(SELECT c.relreplident = 'f' AND cardinality(refused) = 0 OR EXISTS (
+              SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
+                  AND (c.relreplident = 'd' AND indisprimary OR c.relreplident = 'i' AND indisreplident)
+                  AND NOT (indkey::int2[])[:indnkeyatts - 1] && refused)
+          FROM (SELECT ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''
+                             AND current_setting('server_version_num')::int >= 180000)) columns(refused))"
+    };
+}
+
 // Not from `pg_publication_tables`, which waits for a lock on each table. Through jsonb and `pg_depend`, because
 // Postgres 14 has no row filters, column lists or published schemas.
-const MEMBERS: &str = "
+const MEMBERS: &str = concat!("
     WITH p AS (SELECT * FROM pg_publication WHERE oid = $1),
     listed AS (SELECT oid, prrelid, to_jsonb(r) AS options FROM pg_publication_rel r WHERE prpubid = $1),
     schemas AS (SELECT s.refobjid FROM pg_depend d JOIN pg_depend s USING (classid, objid)
@@ -57,14 +69,13 @@ const MEMBERS: &str = "
     SELECT c.oid, json_build_object('sql_name', c.oid::regclass::text, 'entry', listed.oid::int8,
         'partial', options->>'prqual' IS NOT NULL OR options->>'prattrs' IS NOT NULL AND NOT options->'prattrs' @>
             (SELECT jsonb_agg(attnum) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''),
-        'has_identity', c.relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate AND indisvalid
-            AND (c.relreplident = 'd' AND indisprimary OR c.relreplident = 'i' AND indisreplident)))::text
+        'has_identity', ", has_identity!(), ")::text
     FROM p, pg_class c LEFT JOIN listed ON prrelid = c.oid, LATERAL (
         SELECT bool_or(a.oid = c.oid) AS itself, bool_or(a.oid <> c.oid) AS by_ancestor
         FROM pg_class a WHERE a.oid = ANY(ARRAY(SELECT pg_partition_ancestors(c.oid)::oid) || c.oid)
           AND ((SELECT puballtables FROM p) OR a.oid IN (SELECT prrelid FROM listed) OR a.relnamespace IN (TABLE schemas))) published
     WHERE c.oid = ANY($2 || ARRAY(SELECT prrelid FROM listed))
-      AND CASE WHEN pubviaroot THEN itself AND NOT by_ancestor ELSE itself OR by_ancestor END";
+      AND CASE WHEN pubviaroot THEN itself AND NOT by_ancestor ELSE itself OR by_ancestor END");
 
 pub(crate) type Members = HashMap<Oid, Member>;
 
@@ -102,11 +113,20 @@ pub(crate) async fn find_or_create(client: &Client, config: &Config) -> Result<P
     find(client, &config.publication).await?.ok_or_else(|| Error::busy("the publication was dropped"))
 }
 
+/// Whether a publication can hold this table, with no harm to its updates.
+pub(super) async fn can_hold(worker: &Worker, table: Oid) -> Result<bool> {
+    let sql = concat!(
+        "SELECT FROM pg_class c WHERE oid = $1 AND relkind = 'r' AND relpersistence = 'p' AND ",
+        has_identity!()
+    );
+    Ok(!worker.ask(sql, &[&table]).await?.is_empty())
+}
+
 pub(super) fn how_to_create(config: &Config) -> String {
     let [name, database] = [&config.publication, config.postgres.database()].map(escape_identifier);
     format!(
         "GRANT CREATE ON DATABASE {database} TO {}; or have the tables' owner run CREATE PUBLICATION {name} FOR TABLE ...",
-        role(config)
+        config.postgres.role()
     )
 }
 

@@ -6,14 +6,14 @@ use std::collections::HashMap;
 
 use postgres_protocol::escape::escape_identifier;
 use serde_json::{Map, Value};
+use tokio_postgres::Client;
 use tokio_postgres::types::Type;
 
 pub(crate) use self::edit::{delete, insert};
-use super::control::role;
 use super::pool::Worker;
-use super::{from_json, inspect, promptly};
+use super::{from_json, promptly, publication, tables};
 use crate::error::{Error, Result};
-use crate::plan::catalog::{Kind, Oid};
+use crate::plan::catalog::Oid;
 use crate::plan::{REGISTRY_CACHE, Registration, fingerprint};
 use crate::settings::Config;
 
@@ -61,19 +61,37 @@ impl Registry {
     }
 }
 
+/// The SQL that creates a registry, under a name as users write it.
+pub(crate) fn definition(name: &str) -> String {
+    let sql_name = match tables::split(name) {
+        Some((schema, table)) => [schema, table].map(escape_identifier).join("."),
+        None => escape_identifier(name.trim_matches('"')),
+    };
+    DEFINITION.replace("public.kv_cache_table", &sql_name)
+}
+
+/// The schema in which the registry would be created.
+pub(super) fn schema(config: &Config) -> &str {
+    tables::split(&config.registry).map_or("public", |(schema, _)| schema)
+}
+
+pub(super) fn how_to_create(config: &Config) -> String {
+    let (schema, role) = (escape_identifier(schema(config)), config.postgres.role());
+    format!("GRANT CREATE ON SCHEMA {schema} TO {role}; or create it with sql/registry.sql")
+}
+
+/// Directus's list of collections, as SQL names it, if the database has one.
+pub(crate) async fn directus_collections(client: &Client) -> Result<Option<String>> {
+    Ok(promptly(client.query_typed_opt(DIRECTUS, &[])).await?.map(|row| row.try_get(0)).transpose()?)
+}
+
 pub(crate) async fn create_if_missing(worker: &Worker, config: &Config) -> Result<()> {
-    if inspect::resolve(worker, &config.registry).await?.is_some() {
+    if tables::resolve(worker, &config.registry).await?.is_some() {
         return Ok(());
     }
-    let name: Vec<_> =
-        config.registry.splitn(2, '.').map(|part| escape_identifier(part.trim().trim_matches('"'))).collect();
-    let table = DEFINITION.replace("public.kv_cache_table", &name.join("."));
-    promptly(worker.batch_execute(&format!("SET TRANSACTION READ WRITE; {table}"))).await.map_err(|error| {
-        let schema = if let [schema, _] = &name[..] { schema } else { "public" };
-        error.context(format_args!("cannot create the registry {}", config.registry)).fix(format_args!(
-            "GRANT CREATE ON SCHEMA {schema} TO {}; or create it with sql/registry.sql",
-            role(config)
-        ))
+    let sql = format!("SET TRANSACTION READ WRITE; {}", definition(&config.registry));
+    promptly(worker.batch_execute(&sql)).await.map_err(|error| {
+        error.context(format_args!("cannot create the registry {}", config.registry)).fix(how_to_create(config))
     })?;
     tracing::info!(registry = config.registry, "created the registry");
     Ok(())
@@ -89,15 +107,14 @@ fn is_published() -> String {
 }
 
 pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
-    let Some((oid, sql_name)) = inspect::resolve(worker, &config.registry).await? else {
+    let Some((oid, sql_name)) = tables::resolve(worker, &config.registry).await? else {
         return Err(Error::cache(format_args!("the registry {} does not exist", config.registry))
             .fix("`walcache add` and `walcache run` create it, and so does sql/registry.sql"));
     };
-    let known = match worker.ask(DIRECTUS, &[]).await?.first() {
-        Some(row) => format!(
-            "coalesce(regexp_replace(lower({}), '^public[.]', '') IN (SELECT lower(collection) FROM {}), false)",
+    let known = match directus_collections(worker).await? {
+        Some(collections) => format!(
+            "coalesce(regexp_replace(lower({}), '^public[.]', '') IN (SELECT lower(collection) FROM {collections}), false)",
             trimmed("table_name"),
-            row.try_get::<_, &str>(0)?
         ),
         None => "true".into(),
     };
@@ -111,7 +128,7 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
         let error = error.context(format_args!("cannot read the registry {sql_name}"));
         match error.code.as_deref() {
             Some("42703") => error.fix(format_args!("give it the columns {}", REQUIRED_COLUMNS.join(", "))),
-            Some("42501") => error.fix(format_args!("GRANT SELECT on that table TO {};", role(config))),
+            Some("42501") => error.fix(format_args!("GRANT SELECT on that table TO {};", config.postgres.role())),
             _ => error,
         }
     })?;
@@ -122,9 +139,7 @@ pub(crate) async fn read(worker: &Worker, config: &Config) -> Result<Registry> {
         in_global: true,
         ..Registration::default()
     };
-    let can_be_published = inspect::describe_table(worker, oid)
-        .await?
-        .is_some_and(|table| table.kind == Kind::Table && table.unobservable().is_none());
+    let can_be_published = publication::can_hold(worker, oid).await?;
     let mut registry =
         Registry { oid, sql_name, can_be_published, digest, registrations: vec![own], ..Registry::default() };
     for row in &rows {

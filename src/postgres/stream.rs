@@ -14,11 +14,12 @@ use pgwire_replication::protocol::unix_to_pg_timestamp;
 use postgres_protocol::escape::escape_identifier;
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, timeout};
-use tokio_postgres::{Client, SimpleQueryMessage};
+use tokio_postgres::SimpleQueryMessage;
 
 pub(crate) use self::inbox::Frame;
 use self::inbox::{GULP, Inbox, server_error};
 use super::handshake::{self, Link, Purpose, Session};
+use super::server::Version;
 use super::target::Target;
 use crate::{Error, Result};
 
@@ -32,9 +33,17 @@ pub(crate) struct Identity {
     pub timeline: u32,
 }
 
+/// What the server awaits after a command.
+pub(super) enum Awaits {
+    Command,
+    /// It is streaming.
+    Reports,
+}
+
 /// A logical replication stream.
 pub(crate) struct Stream {
     link: Link,
+    pub(super) version: Version,
     inbox: Inbox,
     /// Reports not yet written, so that an interrupted one is finished and not torn.
     outbox: BytesMut,
@@ -48,19 +57,16 @@ pub(crate) struct Stream {
 impl Stream {
     pub(crate) async fn connect(target: &Target, application_name: &str) -> Result<(Self, Identity)> {
         let purpose = Purpose { application_name, settings: &[("wal_sender_timeout", "60s")], replication: true };
-        let Session { client, driver, link, route } = match Box::pin(handshake::open(target, &purpose)).await {
+        let mut session = match Box::pin(handshake::open(target, &purpose)).await {
             Ok(session) => session,
             Err(error) => return Err(handshake::refusal::explain_replication(error, target).await),
         };
-        let identity = within(COMMAND_TIMEOUT, async {
-            tokio::select! {
-                identity = identify(&client) => identity.map_err(handshake::refusal::not_a_walsender),
-                ended = driver => Err(ended.map_or_else(Error::from, |()| lost("it was closed"))),
-            }
-        });
-        let identity = identity.await?;
+        let identity = within(COMMAND_TIMEOUT, identify(&mut session)).await;
+        let identity = identity.map_err(handshake::refusal::not_a_walsender)?;
+        let Session { link, route, version, .. } = session;
         let stream = Self {
             link,
+            version,
             inbox: Inbox::default(),
             outbox: BytesMut::new(),
             pace: route.is_tcp(),
@@ -78,20 +84,25 @@ impl Stream {
             "START_REPLICATION SLOT {slot} LOGICAL {from} \
              (proto_version '1', publication_names '{publication}', messages 'true')"
         );
-        within(COMMAND_TIMEOUT, async {
-            write_query(&mut self.link, &command).await.map_err(lost)?;
-            let mut refusal = None;
-            loop {
-                match read_backend_message(&mut self.link).await {
-                    Ok(message) if message.is_copy_both_response() => return Ok(()),
-                    Ok(message) if message.is_error() => refusal = Some(server_error(&message.payload)),
-                    Ok(message) if !message.is_ready_for_query() => {}
-                    Ok(_) => return Err(refusal.unwrap_or_else(|| lost("it did not start"))),
-                    Err(error) => return Err(refusal.unwrap_or_else(|| lost(error))),
-                }
+        match within(COMMAND_TIMEOUT, self.command(&command)).await? {
+            Awaits::Reports => Ok(()),
+            Awaits::Command => Err(lost("it did not start")),
+        }
+    }
+
+    /// Runs SQL or a replication command, before the stream has started, and passes over its rows.
+    pub(super) async fn command(&mut self, text: &str) -> Result<Awaits> {
+        write_query(&mut self.link, text).await.map_err(lost)?;
+        let mut refusal = None;
+        loop {
+            match read_backend_message(&mut self.link).await {
+                Ok(message) if message.is_copy_both_response() => return Ok(Awaits::Reports),
+                Ok(message) if message.is_ready_for_query() => return refusal.map_or(Ok(Awaits::Command), Err),
+                Ok(message) if message.is_error() => refusal = Some(server_error(&message.payload)),
+                Ok(_) => {}
+                Err(error) => return Err(refusal.unwrap_or_else(|| lost(error))),
             }
-        })
-        .await
+        }
     }
 
     /// Waits until `next` has a frame. Cancel-safe. The stream's end is reported after the frames before it, less
@@ -180,8 +191,8 @@ impl Drop for Wait<'_> {
     }
 }
 
-async fn identify(client: &Client) -> Result<Identity> {
-    let identity = client.simple_query("IDENTIFY_SYSTEM").await?.iter().find_map(|message| {
+async fn identify(session: &mut Session) -> Result<Identity> {
+    let identity = session.ask("IDENTIFY_SYSTEM").await?.iter().find_map(|message| {
         let SimpleQueryMessage::Row(row) = message else { return None };
         let column = |index: usize| row.try_get(index).ok().flatten();
         Some(Identity { system_id: column(0)?.to_owned(), timeline: column(1)?.parse().ok()? })

@@ -1,51 +1,20 @@
 //! Where Postgres is and how to log in: one parsed form that feeds both ordinary and replication connections.
 
 mod conninfo;
+mod given;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::time::Duration;
 
+use postgres_protocol::escape::escape_identifier;
 use tokio_postgres::config::ChannelBinding;
 
-use super::tls::{SslMode, Tls};
+use self::given::{Given, parsed};
+use super::tls::Tls;
 use crate::{Error, Result};
-
-/// Each parameter that has an effect, and the variable that stands in for it.
-const PARAMETERS: &[(&str, Option<&str>)] = &[
-    ("host", Some("PGHOST")),
-    ("hostaddr", Some("PGHOSTADDR")),
-    ("port", Some("PGPORT")),
-    ("dbname", Some("PGDATABASE")),
-    ("user", Some("PGUSER")),
-    ("password", Some("PGPASSWORD")),
-    ("passfile", Some("PGPASSFILE")),
-    ("options", Some("PGOPTIONS")),
-    ("connect_timeout", Some("PGCONNECT_TIMEOUT")),
-    ("sslmode", Some("PGSSLMODE")),
-    ("sslrootcert", Some("PGSSLROOTCERT")),
-    ("sslcert", Some("PGSSLCERT")),
-    ("sslkey", Some("PGSSLKEY")),
-    ("channel_binding", Some("PGCHANNELBINDING")),
-    ("gssencmode", Some("PGGSSENCMODE")),
-    ("target_session_attrs", None),
-];
-
-/// Parameters that a URL shared with an application may hold, and that walcache decides for itself.
-const OVERRIDDEN: &[&str] = &[
-    "application_name",
-    "fallback_application_name",
-    "client_encoding",
-    "keepalives",
-    "keepalives_idle",
-    "keepalives_interval",
-    "keepalives_count",
-    "tcp_user_timeout",
-];
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -96,9 +65,7 @@ impl Target {
 
     fn resolve(url: &str, variable: impl Fn(&str) -> Option<String>, defaults: Defaults) -> Result<Self> {
         let given = Given::gather(url, variable)?;
-        given.choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
-        given.choice("target_session_attrs", &[("any", ()), ("primary", ()), ("read-write", ())])?;
-
+        given.refuse_other_ways()?;
         let user = (given.text("user").map(str::to_owned).or(defaults.user))
             .ok_or_else(|| Error::session("it names no user").fix("write it as postgres://user@host/database"))?;
         let timeout = given.text("connect_timeout").map(|text| parsed::<u32>(text, "connect_timeout", "whole seconds"));
@@ -130,6 +97,11 @@ impl Target {
     /// The role that logs in.
     pub fn user(&self) -> &str {
         &self.user
+    }
+
+    /// That role, as SQL names it.
+    pub fn role(&self) -> String {
+        escape_identifier(&self.user)
     }
 
     /// The password for `host`. The password file is read each time, so that it can be rotated.
@@ -176,106 +148,10 @@ impl fmt::Display for Host {
     }
 }
 
-/// The parameters as text. No error repeats a value, which could be a stray part of the password.
-struct Given(HashMap<String, String>);
-
-impl Given {
-    fn gather(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let mut given: HashMap<_, _> =
-            PARAMETERS.iter().filter_map(|&(key, name)| Some((key.to_owned(), variable(name?)?))).collect();
-        let mut follows_password = false;
-        for (key, value) in conninfo::parameters(url.trim())? {
-            let (key, value) = match key.trim().to_ascii_lowercase() {
-                // libpq accepts this from URLs written for JDBC.
-                key if key == "ssl" && value == "true" => ("sslmode".to_owned(), "require".to_owned()),
-                key => (key, value),
-            };
-            let known = || PARAMETERS.iter().map(|&(known, _)| known);
-            if !known().chain(OVERRIDDEN.iter().copied()).any(|known| known == key) {
-                let hidden = follows_password || value.contains('@');
-                let name = if hidden { "a parameter".to_owned() } else { format!("the parameter `{key}`") };
-                return Err(Error::session(format_args!("{name} is not known"))
-                    .fix(format_args!("remove it; walcache reads {}", known().collect::<Vec<_>>().join(", "))));
-            }
-            follows_password = key == "password";
-            given.insert(key, value);
-        }
-        Ok(Self(given))
-    }
-
-    fn text(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
-    }
-
-    fn path(&self, key: &str) -> Option<PathBuf> {
-        self.text(key).map(PathBuf::from)
-    }
-
-    fn list(&self, key: &str) -> Vec<&str> {
-        self.text(key).map_or_else(Vec::new, |text| text.split(',').map(str::trim).collect())
-    }
-
-    fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
-        let Some(text) = self.text(key) else { return Ok(None) };
-        match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
-            Some(&(_, choice)) => Ok(Some(choice)),
-            None => {
-                let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-                Err(Error::session(format_args!("{key} has a value that walcache does not support"))
-                    .fix(format_args!("use one of {}", names.join(", "))))
-            }
-        }
-    }
-
-    fn hosts(&self, socket_directory: &str) -> Result<Vec<Host>> {
-        let (names, addresses, mut ports) = (self.list("host"), self.list("hostaddr"), self.list("port"));
-        let count = names.len().max(addresses.len()).max(1);
-        if let [shared] = ports[..] {
-            ports = vec![shared; count];
-        }
-        if [&names, &addresses, &ports].iter().any(|list| !list.is_empty() && list.len() != count) {
-            return Err(Error::session("its lists of hosts, addresses and ports differ in length")
-                .fix("give one port for all hosts, or one for each"));
-        }
-        let host = |index: usize| {
-            let [name, address, port] =
-                [&names, &addresses, &ports].map(|list| list.get(index).copied().filter(|item| !item.is_empty()));
-            Ok(Host {
-                name: name.or(address).unwrap_or(socket_directory).to_owned(),
-                address: address.map(|text| parsed(text, "hostaddr", "an IP address")).transpose()?,
-                port: port.map_or(Ok(5432), |text| parsed(text, "port", "a number up to 65535"))?,
-            })
-        };
-        (0..count).map(host).collect()
-    }
-
-    fn tls(&self, home: Option<&Path>) -> Result<Tls> {
-        let system_roots = self.text("sslrootcert") == Some("system");
-        let default = if system_roots { SslMode::VerifyFull } else { SslMode::Prefer };
-        let mode = self.choice("sslmode", &SslMode::NAMES)?.unwrap_or(default);
-        if system_roots && mode != SslMode::VerifyFull {
-            return Err(Error::session("sslrootcert=system proves nothing unless the host name is checked")
-                .fix("use sslmode=verify-full"));
-        }
-        Ok(Tls {
-            mode,
-            system_roots,
-            roots: self.path("sslrootcert"),
-            certificate: self.path("sslcert"),
-            key: self.path("sslkey"),
-            directory: home.map(|home| home.join(".postgresql")),
-        })
-    }
-}
-
-fn parsed<T: FromStr>(text: &str, key: &str, expected: &str) -> Result<T> {
-    let unreadable = |_| Error::session(format_args!("{key} cannot be read")).fix(format_args!("give {expected}"));
-    text.trim().parse().map_err(unreadable)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::postgres::tls::SslMode;
 
     fn resolve(url: &str, variables: &[(&str, &str)]) -> Result<Target> {
         let variable = |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
@@ -310,6 +186,15 @@ mod tests {
     fn system_roots_need_the_host_name_checked() {
         assert_eq!(resolve("sslrootcert=system", &[]).unwrap().tls.mode, SslMode::VerifyFull);
         assert!(resolve("sslrootcert=system sslmode=require", &[]).is_err());
+    }
+
+    #[test]
+    fn what_cannot_be_honoured_is_refused_also_from_a_variable() {
+        assert!(resolve("sslnegotiation=postgres sslsni=1 gssencmode=Disable", &[("PGSERVICE", "")]).is_ok());
+        assert!(resolve("sslnegotiation=direct", &[]).is_err());
+        for (name, value) in [("PGSERVICE", "prod"), ("PGSSLCRL", "root.crl"), ("PGSSLMINPROTOCOLVERSION", "TLSv1.3")] {
+            assert!(resolve("postgres://db/app", &[(name, value)]).unwrap_err().to_string().contains(name));
+        }
     }
 
     #[test]

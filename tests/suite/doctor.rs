@@ -40,7 +40,7 @@ fn a_bare_role_works_once_the_fixes_are_applied() {
     }
     let _daemon = world.run();
     world.cli(&["add", "machine"]).refuses(1, "GRANT SELECT");
-    admin.cli(&["add", "machine"]).succeeds("");
+    admin.cli(&["add", "machine"]).reports(1, "cannot be filled yet: only its owner");
     world.sql(&world.doctors_fix(1, "cache machine: permission denied"));
     world.sql(world.doctors_fix(1, "only its owner").split_once(" run ").unwrap().1);
     world.settles(&machine());
@@ -68,17 +68,27 @@ fn the_fixes_fit_the_provider() {
     let world = World::on_postgres(Postgres::new(&["wal_level=replica"]));
     world.sql("CREATE ROLE app LOGIN PASSWORD 'pw'");
     let world = world.logged_in_as("app:pw");
-    for (sign, wal_level, replication) in [
-        ("nobody", "ALTER SYSTEM SET wal_level = logical; then restart", "ALTER ROLE \"app\" REPLICATION"),
-        ("rds_superuser", "rds.logical_replication to 1", "GRANT rds_replication TO \"app\""),
-        ("cloudsqlsuperuser", "cloudsql.logical_decoding to on", "member of cloudsqlsuperuser"),
-        ("azure_pg_admin", "Server parameters", "admin user"),
-        ("supabase_admin", "Supabase CLI", "as postgres"),
-        ("neon_superuser", "enable logical replication", "role made in the Neon Console"),
+    for (sign, wal_level, replication, limit) in [
+        ("nobody", "ALTER SYSTEM SET wal_level = logical; then restart", "ALTER ROLE \"app\" REPLICATION", "reload"),
+        ("rds_superuser", "rds.logical_replication to 1", "GRANT rds_replication TO \"app\"", "keep_size to"),
+        ("cloudsqlsuperuser", "cloudsql.logical_decoding to on", "member of cloudsqlsuperuser", "set an alert"),
+        ("azure_pg_admin", "Server parameters", "admin user", "set an alert"),
+        ("supabase_admin", "Supabase's support", "connect as postgres", "postgres-config update"),
+        ("neon_superuser", "enable logical replication", "one made in SQL cannot", "set an alert"),
     ] {
         world.sql(&format!("CREATE ROLE {sign}"));
-        world.cli(&["doctor"]).reports(1, wal_level).reports(1, replication);
+        world.cli(&["doctor"]).reports(1, wal_level).reports(1, replication).reports(1, limit);
         world.cli(&["run"]).refuses(1, wal_level);
         world.sql(&format!("DROP ROLE {sign}"));
     }
+}
+
+#[test]
+fn a_publication_that_another_role_created_is_named() {
+    let world = World::new();
+    world.run().terminate();
+    world.sql("CREATE ROLE app LOGIN REPLICATION PASSWORD 'pw'; GRANT SELECT ON kv_cache_table TO app");
+    let world = world.logged_in_as("app:pw");
+    world.sql(&world.doctors_fix(0, "belongs to another role"));
+    world.cli(&["doctor"]).succeeds("keeps the publication");
 }

@@ -122,3 +122,17 @@ fn doctor_names_what_an_acl_lacks() {
     assert_eq!(world.redis.keys(""), [""; 0]);
     let _daemon = world.mirror(MACHINE, &[machine()]);
 }
+
+#[test]
+fn the_role_script_publishes_a_generated_key_only_where_updates_go_on() {
+    let world = World::new();
+    world.sql(
+        "CREATE TABLE covered (id int, twice int GENERATED ALWAYS AS (id * 2) STORED, PRIMARY KEY (id) INCLUDE (twice));
+         CREATE TABLE keyed (id int, twice int GENERATED ALWAYS AS (id * 2) STORED PRIMARY KEY)",
+    );
+    if let Err(refusal) = create_role(&world, "covered, keyed") {
+        assert!(world.postgres.major_version() >= 18 && refusal.contains("identity on keyed\n"), "{refusal}");
+        create_role(&world, "covered").unwrap();
+    }
+    world.sql("UPDATE covered SET id = 1; UPDATE keyed SET id = 1");
+}

@@ -147,7 +147,7 @@ async fn connect(
     let (mut writer, mut state) = Writer::claim(config, reader.clone(), &daemon.process).await?;
     writer.set_origin(&origin);
 
-    let confirmed = working_slot(context).await?;
+    let confirmed = working_slot(context, &mut stream).await?;
     let now = control.pulse().await?;
     let distrusted = after.is_some_and(|error| error.scope == Scope::Gap);
     let checkpoint = match resumable(&state, &origin, confirmed, now.flushed)
@@ -232,14 +232,14 @@ async fn prepare_registry(
 }
 
 /// Makes sure of a slot that works. Gives its confirmed position if it was there before.
-async fn working_slot(context: &Context) -> Result<Option<Lsn>> {
+async fn working_slot(context: &Context, stream: &mut Stream) -> Result<Option<Lsn>> {
     let (client, name) = (context.control.client(), &context.config.slot);
     match slot::find(client, name).await? {
         Some(slot) if slot.confirmed.is_some() => return Ok(slot.confirmed),
         Some(_) => slot::remove(client, name).await?,
         None => {}
     }
-    let mut creating = std::pin::pin!(slot::create(&context.config));
+    let mut creating = std::pin::pin!(slot::create(stream, &context.config));
     if let Ok(created) = tokio::time::timeout(Duration::from_secs(2), &mut creating).await {
         return created.map(|()| None);
     }

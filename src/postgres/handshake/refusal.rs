@@ -30,26 +30,38 @@ pub(in crate::postgres) fn not_a_walsender(error: Error) -> Error {
     }
 }
 
-fn replication_fix(error: &Error, target: &Target, provider: Provider) -> Option<String> {
-    let says = |words| error.to_string().contains(words);
-    if says("max_wal_senders") {
-        return Some(provider.set_and_restart("max_wal_senders", "20"));
+/// What a replication connection can be refused for, when an ordinary one is not.
+enum Lack {
+    /// All of so many are in use.
+    Senders(u32),
+    Privilege,
+}
+
+impl Lack {
+    fn of(error: &Error) -> Option<Self> {
+        let text = error.to_string();
+        if let Some((_, rest)) = text.split_once("max_wal_senders") {
+            let limit = rest.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok());
+            return Some(Self::Senders(limit.unwrap_or(10)));
+        }
+        let names_it = ["walsender", "WAL sender", "replication role"].iter().any(|words| text.contains(words));
+        (error.is("42501") && names_it).then_some(Self::Privilege)
     }
-    let lacks_privilege = error.is("42501") && ["walsender", "WAL sender", "replication role"].into_iter().any(says);
-    lacks_privilege.then(|| provider.grant_replication(target.user()))
 }
 
 /// Adds the fix to a refused replication connection. It depends on who hosts the server, which an ordinary one tells.
 pub(in crate::postgres) async fn explain_replication(error: Error, target: &Target) -> Error {
-    let Some(usual) = replication_fix(&error, target, Provider::default()) else { return error };
-    let provider = async { Provider::of(&*target.connect("walcache", &[]).await?).await }.await;
-    let fix = provider.ok().and_then(|provider| replication_fix(&error, target, provider));
-    error.fix(fix.unwrap_or(usual))
+    let Some(lack) = Lack::of(&error) else { return error };
+    let provider = async { Provider::of(&*target.connect("walcache", &[]).await?).await }.await.unwrap_or_default();
+    error.fix(match lack {
+        Lack::Senders(limit) => provider.set_and_restart("max_wal_senders", &limit.saturating_add(5).to_string()),
+        Lack::Privilege => provider.grant_replication(&target.role()),
+    })
 }
 
 /// Adds the fix to a failed login. Only a server that is starting or full is worth simply asking again.
 pub(super) fn explain(mut error: Error, target: &Target) -> Error {
-    let (role, database) = (escape_identifier(target.user()), escape_identifier(target.database()));
+    let (role, database) = (target.role(), escape_identifier(target.database()));
     let text = error.to_string();
     let says = |words| text.contains(words);
     if error.scope != Scope::Busy || says("max_wal_senders") {
@@ -57,7 +69,11 @@ pub(super) fn explain(mut error: Error, target: &Target) -> Error {
     }
     let fix = match error.code.as_deref().unwrap_or_default() {
         _ if says("unsupported startup parameter") => BYPASS_POOLER.to_owned(),
-        _ if replication_fix(&error, target, Provider::default()).is_some() => return error,
+        _ if Lack::of(&error).is_some() => return error,
+        // One of our start-up settings, which came with 14.
+        "42704" if says("idle_session_timeout") => {
+            return Error::session("it is older than version 14").fix("upgrade the server");
+        }
         "53300" => "close other connections, or raise max_connections or the role's CONNECTION LIMIT".to_owned(),
         "28P01" => "correct the user and password in the database URL, or PGPASSWORD".to_owned(),
         "3D000" => format!("correct the name in the database URL, or run CREATE DATABASE {database}"),

@@ -7,7 +7,6 @@ use tokio_postgres::types::Type;
 use super::{DEFINITION, Registry, is_published, read, trimmed};
 use crate::error::{Error, Result};
 use crate::plan::{Names, Registration};
-use crate::postgres::control::role;
 use crate::postgres::pool::Worker;
 use crate::postgres::promptly;
 use crate::settings::Config;
@@ -96,7 +95,7 @@ pub(crate) async fn delete(worker: &Worker, config: &Config, registry: &Registry
 }
 
 fn refused(error: Error, privilege: &str, registry: &Registry, config: &Config) -> Error {
-    let (table, role) = (&registry.sql_name, role(config));
+    let (table, role) = (&registry.sql_name, config.postgres.role());
     match error.context("cannot edit the registry") {
         error if !error.is("42501") => error,
         error if error.to_string().contains("sequence") => {

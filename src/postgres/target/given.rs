@@ -1,0 +1,168 @@
+//! libpq's parameters, as a URL and the `PG*` variables give them.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::{Host, conninfo};
+use crate::postgres::tls::{SslMode, Tls};
+use crate::{Error, Result};
+
+/// Each parameter that has an effect, and the variable that stands in for it.
+const PARAMETERS: &[(&str, Option<&str>)] = &[
+    ("host", Some("PGHOST")),
+    ("hostaddr", Some("PGHOSTADDR")),
+    ("port", Some("PGPORT")),
+    ("dbname", Some("PGDATABASE")),
+    ("user", Some("PGUSER")),
+    ("password", Some("PGPASSWORD")),
+    ("passfile", Some("PGPASSFILE")),
+    ("options", Some("PGOPTIONS")),
+    ("connect_timeout", Some("PGCONNECT_TIMEOUT")),
+    ("sslmode", Some("PGSSLMODE")),
+    ("sslrootcert", Some("PGSSLROOTCERT")),
+    ("sslcert", Some("PGSSLCERT")),
+    ("sslkey", Some("PGSSLKEY")),
+    ("channel_binding", Some("PGCHANNELBINDING")),
+];
+
+/// What libpq can do in several ways and walcache in one: the parameter, its variable, and the values that allow
+/// that way. To overlook another would drop a check that the user has asked for, or lead to another server.
+const FIXED: &[(&str, Option<&str>, &[&str])] = &[
+    ("gssencmode", Some("PGGSSENCMODE"), &["disable", "prefer"]),
+    ("target_session_attrs", None, &["any", "primary", "read-write"]),
+    ("load_balance_hosts", None, &["disable"]),
+    ("sslnegotiation", None, &["postgres"]),
+    ("sslcompression", None, &["0"]),
+    ("sslsni", None, &["1"]),
+    ("sslcertmode", Some("PGSSLCERTMODE"), &["allow"]),
+    ("ssl_min_protocol_version", Some("PGSSLMINPROTOCOLVERSION"), &["TLSv1", "TLSv1.1", "TLSv1.2"]),
+    ("requiressl", Some("PGREQUIRESSL"), &["0"]),
+    ("require_auth", Some("PGREQUIREAUTH"), &[]),
+    ("requirepeer", Some("PGREQUIREPEER"), &[]),
+    ("sslcrl", Some("PGSSLCRL"), &[]),
+    ("sslcrldir", Some("PGSSLCRLDIR"), &[]),
+    ("service", Some("PGSERVICE"), &[]),
+];
+
+/// Parameters that a URL shared with an application may hold, and that walcache decides for itself.
+const OVERRIDDEN: &[&str] = &[
+    "application_name",
+    "fallback_application_name",
+    "client_encoding",
+    "keepalives",
+    "keepalives_idle",
+    "keepalives_interval",
+    "keepalives_count",
+    "tcp_user_timeout",
+];
+
+/// The parameters as text. No error repeats a value, which could be a stray part of the password.
+pub(super) struct Given(HashMap<String, String>);
+
+impl Given {
+    pub fn gather(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let read = || PARAMETERS.iter().copied().chain(FIXED.iter().map(|&(key, name, _)| (key, name)));
+        let mut given: HashMap<_, _> =
+            read().filter_map(|(key, name)| Some((key.to_owned(), variable(name?)?))).collect();
+        let mut follows_password = false;
+        for (key, value) in conninfo::parameters(url.trim())? {
+            let (key, value) = match key.trim().to_ascii_lowercase() {
+                // libpq accepts this from URLs written for JDBC.
+                key if key == "ssl" && value == "true" => ("sslmode".to_owned(), "require".to_owned()),
+                key => (key, value),
+            };
+            if !read().any(|(known, _)| known == key) && !OVERRIDDEN.contains(&key.as_str()) {
+                let known: Vec<_> = PARAMETERS.iter().map(|&(known, _)| known).collect();
+                let hidden = follows_password || value.contains('@');
+                let name = if hidden { "a parameter".to_owned() } else { format!("the parameter `{key}`") };
+                return Err(Error::session(format_args!("{name} is not known"))
+                    .fix(format_args!("remove it; walcache reads {}", known.join(", "))));
+            }
+            follows_password = key == "password";
+            given.insert(key, value);
+        }
+        Ok(Self(given))
+    }
+
+    pub fn refuse_other_ways(&self) -> Result<()> {
+        for &(key, variable, allowed) in FIXED {
+            let is_allowed = |text: &str| allowed.iter().any(|value| value.eq_ignore_ascii_case(text.trim()));
+            if !self.text(key).is_none_or(is_allowed) {
+                let unset = variable.map(|name| format!(", and unset {name}")).unwrap_or_default();
+                return Err(Error::session(format_args!("walcache cannot do what {key} asks for"))
+                    .fix(format_args!("remove it from the URL{unset}")));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub fn path(&self, key: &str) -> Option<PathBuf> {
+        self.text(key).map(PathBuf::from)
+    }
+
+    fn list(&self, key: &str) -> Vec<&str> {
+        self.text(key).map_or_else(Vec::new, |text| text.split(',').map(str::trim).collect())
+    }
+
+    pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(text) = self.text(key) else { return Ok(None) };
+        match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
+            Some(&(_, choice)) => Ok(Some(choice)),
+            None => {
+                let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+                Err(Error::session(format_args!("{key} has a value that walcache does not support"))
+                    .fix(format_args!("use one of {}", names.join(", "))))
+            }
+        }
+    }
+
+    pub fn hosts(&self, socket_directory: &str) -> Result<Vec<Host>> {
+        let (names, addresses, mut ports) = (self.list("host"), self.list("hostaddr"), self.list("port"));
+        let count = names.len().max(addresses.len()).max(1);
+        if let [shared] = ports[..] {
+            ports = vec![shared; count];
+        }
+        if [&names, &addresses, &ports].iter().any(|list| !list.is_empty() && list.len() != count) {
+            return Err(Error::session("its lists of hosts, addresses and ports differ in length")
+                .fix("give one port for all hosts, or one for each"));
+        }
+        let host = |index: usize| {
+            let [name, address, port] =
+                [&names, &addresses, &ports].map(|list| list.get(index).copied().filter(|item| !item.is_empty()));
+            Ok(Host {
+                name: name.or(address).unwrap_or(socket_directory).to_owned(),
+                address: address.map(|text| parsed(text, "hostaddr", "an IP address")).transpose()?,
+                port: port.map_or(Ok(5432), |text| parsed(text, "port", "a number up to 65535"))?,
+            })
+        };
+        (0..count).map(host).collect()
+    }
+
+    pub fn tls(&self, home: Option<&Path>) -> Result<Tls> {
+        let system_roots = self.text("sslrootcert") == Some("system");
+        let default = if system_roots { SslMode::VerifyFull } else { SslMode::Prefer };
+        let mode = self.choice("sslmode", &SslMode::NAMES)?.unwrap_or(default);
+        if system_roots && mode != SslMode::VerifyFull {
+            return Err(Error::session("sslrootcert=system proves nothing unless the host name is checked")
+                .fix("use sslmode=verify-full"));
+        }
+        Ok(Tls {
+            mode,
+            system_roots,
+            roots: self.path("sslrootcert"),
+            certificate: self.path("sslcert"),
+            key: self.path("sslkey"),
+            directory: home.map(|home| home.join(".postgresql")),
+        })
+    }
+}
+
+pub(super) fn parsed<T: FromStr>(text: &str, key: &str, expected: &str) -> Result<T> {
+    let unreadable = |_| Error::session(format_args!("{key} cannot be read")).fix(format_args!("give {expected}"));
+    text.trim().parse().map_err(unreadable)
+}

@@ -1,6 +1,7 @@
 //! The HTTP server: where it listens, and how much a client may take of it.
 
 mod page;
+mod probe;
 mod routes;
 
 use std::convert::Infallible;

@@ -10,33 +10,28 @@ use hyper::http::uri::Authority;
 use hyper::{Method, Response, StatusCode};
 use pgwire_replication::Lsn;
 use serde_json::json;
-use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{Instant, timeout};
+use tokio::sync::Semaphore;
 
+use super::probe::Probe;
 use super::{MAX_CONNECTIONS, page};
 use crate::engine::Daemon;
 use crate::error::without_values;
-use crate::observe::RedisFigures;
 use crate::settings::{duration, lsn};
-use crate::store::Reader;
 
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(300);
 /// It leaves room for health checks and scrapes.
 const MAX_WAITING: usize = MAX_CONNECTIONS - 64;
-/// A scrape must not fail because Redis does.
-const REDIS_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Site {
     daemon: Arc<Daemon>,
     on_loopback: bool,
     waiting: Semaphore,
-    /// Not the session's connection: there is no session while Redis is full, which is when its figures matter.
-    redis: Mutex<Option<Reader>>,
+    redis: Probe,
 }
 
 impl Site {
     pub fn new(daemon: Arc<Daemon>, on_loopback: bool) -> Self {
-        Self { daemon, on_loopback, waiting: Semaphore::new(MAX_WAITING), redis: Mutex::default() }
+        Self { daemon, on_loopback, waiting: Semaphore::new(MAX_WAITING), redis: Probe::default() }
     }
 
     pub async fn answer(&self, request: &Parts) -> Response<String> {
@@ -53,7 +48,7 @@ impl Site {
             "/" => respond(StatusCode::OK, "text/html; charset=utf-8", page::HTML.into()),
             "/status" => respond_json(StatusCode::OK, &board.status().without_values()),
             "/metrics" => {
-                let redis = timeout(REDIS_PATIENCE, self.ask_redis()).await.ok().flatten();
+                let redis = self.redis.figures(&self.daemon.config).await;
                 respond(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", board.metrics(redis.as_ref()))
             }
             "/healthz" => respond_json(StatusCode::OK, &json!({ "ok": true })),
@@ -78,29 +73,6 @@ impl Site {
             Ok(Err(error)) => failure(StatusCode::SERVICE_UNAVAILABLE, &error.to_string()),
             Err(late) => failure(StatusCode::GATEWAY_TIMEOUT, &late.to_string()),
         }
-    }
-
-    async fn ask_redis(&self) -> Option<RedisFigures> {
-        let (mut kept, config) = (self.redis.lock().await, &self.daemon.config);
-        // It is put back only once it has answered. Redis may have closed it since the last scrape.
-        let answering = async |reader: Reader| Some((reader.info("stats").await.ok()?, reader));
-        let reused = match kept.take() {
-            Some(reader) => answering(reader).await,
-            None => None,
-        };
-        let (stats, reader) = match reused {
-            Some(answered) => answered,
-            None => answering(Reader::connect(&config.redis, &config.keys).await.ok()?).await?,
-        };
-        let asked = Instant::now();
-        let memory = reader.info("memory").await.ok()?;
-        *kept = Some(reader);
-        Some(RedisFigures {
-            round_trip: asked.elapsed(),
-            used_memory: memory.get("used_memory"),
-            max_memory: memory.get("maxmemory"),
-            evicted_keys: stats.get("evicted_keys"),
-        })
     }
 }
 

@@ -137,19 +137,15 @@ impl Attempt<'_> {
         })
     }
 
-    /// `prefer` and `allow` each try the other way when the first is turned down.
+    /// `prefer` and `allow` each try the other way when pg_hba.conf turns the first down. libpq also goes on in the clear
+    /// when TLS itself fails, which would turn a wrong certificate into no encryption at all, unnoticed.
     async fn negotiate(&self, address: &Address) -> Result<Session> {
         let tls = &self.target.tls;
-        let first = (tls.mode >= SslMode::Prefer).then_some(tls);
-        let (error, was_encrypted) = match Link::open(address, first).await {
-            Ok(link) => {
-                let encrypted = link.encrypted;
-                match self.log_in(link, address).await {
-                    Err(error) if error.is("28000") => (error, encrypted),
-                    settled => return settled,
-                }
-            }
-            Err(error) => (error, first.is_some()),
+        let link = Link::open(address, (tls.mode >= SslMode::Prefer).then_some(tls)).await?;
+        let was_encrypted = link.encrypted;
+        let error = match self.log_in(link, address).await {
+            Err(error) if error.is("28000") => error,
+            settled => return settled,
         };
         let second = match (address, tls.mode, was_encrypted) {
             (Address::Tcp(..), SslMode::Prefer, true) => None,

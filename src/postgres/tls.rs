@@ -1,5 +1,5 @@
 //! TLS with libpq's meanings, which are not the web's: encryption, the issuer and the host name are asked for
-//! separately, and the certificates that Postgres's manual teaches people to make must work.
+//! separately, and a self-signed certificate with only a common name, as Postgres's manual makes one, must work.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -129,7 +129,10 @@ pub(super) fn failure(error: &std::io::Error) -> Error {
         Some(rustls::Error::InvalidCertificate(_)) => {
             "point sslrootcert at the CA that signed the server's certificate, which must be X.509 version 3"
         }
-        _ => "check that the server offers TLS 1.2 or later, and that it trusts the issuer of sslcert if that is set",
+        _ => {
+            "check that the server offers TLS 1.2 or later, and that it trusts the issuer of sslcert if that is set; \
+             or use sslmode=disable"
+        }
     };
     Error::session(format_args!("TLS failed: {error}")).fix(fix)
 }

@@ -1,7 +1,7 @@
 //! `walcache diff`
 
 use crate::fixtures::LINE;
-use crate::support::{Oracle, World};
+use crate::support::{Commands, Oracle, World};
 
 #[test]
 fn diff_compares_counts_ids_and_values() {
@@ -19,4 +19,13 @@ fn diff_compares_counts_ids_and_values() {
         assert!(report.contains(finding), "{report}");
     }
     world.cli(&["diff", "line", "sane"]).refuses(1, "did you mean \"same\"");
+}
+
+#[test]
+fn diff_says_when_it_has_stopped_collecting() {
+    let world = World::new();
+    world.mirror(LINE, &[Oracle::table("line")]).terminate();
+    let many = "for id = 3, 110000 do redis.call('SADD', 'config.line.index', id); redis.call('SET', 'config.line.' .. id, '{}') end";
+    world.redis.run(&["EVAL", many, "0"]);
+    world.cli(&["diff", "line", "kv_cache_table"]).reports(1, "there may be more");
 }

@@ -8,20 +8,18 @@ use tempfile::TempDir;
 use crate::fixtures::{MACHINE, machine};
 use crate::support::{Port, Postgres, Redis, Server, World, scratch_dir};
 
-/// `ca` signs `server`, for localhost, and the client `app`. `other` is an unrelated CA.
+/// `ca` signs `server`, for localhost, and the client `app`. `other` is an unrelated CA, and `localhost` signs itself.
 struct Certificates(TempDir);
 
 impl Certificates {
     fn new() -> Self {
         let dir = scratch_dir();
         let leaf = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost";
-        for (name, more) in [("ca", ""), ("other", ""), ("server", leaf), ("app", leaf)] {
+        for (name, more) in [("ca", ""), ("other", ""), ("localhost", ""), ("server", leaf), ("app", leaf)] {
             let arguments = format!(
                 "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
             );
-            let made =
-                Command::new("openssl").current_dir(&dir).args(arguments.split_whitespace()).output().expect("openssl");
-            assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+            openssl(&dir, &arguments);
         }
         Self(dir)
     }
@@ -30,6 +28,11 @@ impl Certificates {
     fn fill(&self, text: &str) -> String {
         text.replace('$', &self.0.path().to_string_lossy())
     }
+}
+
+fn openssl(dir: &TempDir, arguments: &str) {
+    let made = Command::new("openssl").current_dir(dir).args(arguments.split_whitespace()).output().expect("openssl");
+    assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
 }
 
 /// Lets the role `app` in by `rule` of pg_hba.conf alone.
@@ -180,4 +183,44 @@ fn rediss_verifies_the_server_and_presents_a_certificate() {
     }
     world.sql(MACHINE);
     mirrors(&world.with("REDIS_URL", &url("localhost", complete)));
+}
+
+#[test]
+fn failed_tls_never_goes_on_in_the_clear() {
+    let certificates = Certificates::new();
+    let world = with_tls(&certificates, "scram-sha-256");
+    // This role may come in either way.
+    let url = |query| certificates.fill(&format!("{}?sslmode=prefer&{query}", world.postgres.url()));
+    connects(&world, "--database-url", &url("sslrootcert=$/ca.crt"), None);
+    connects(&world, "--database-url", &url("sslrootcert=$/other.crt"), Some("point sslrootcert at the CA"));
+    connects(&world, "--database-url", &url("sslrootcert=$/absent.crt"), Some("absent.crt"));
+}
+
+#[test]
+fn a_self_signed_certificate_with_only_a_common_name_is_its_own_root() {
+    let certificates = Certificates::new();
+    for end in ["crt", "key"] {
+        let path = |name| certificates.0.path().join(name).with_extension(end);
+        std::fs::copy(path("localhost"), path("server")).unwrap();
+    }
+    let world = with_tls(&certificates, "scram-sha-256");
+    for (host, root, refusal) in [
+        ("localhost", "localhost", None),
+        ("127.0.0.1", "localhost", Some("host name")),
+        ("localhost", "other", Some("point sslrootcert at the CA")),
+    ] {
+        let port = world.postgres.port();
+        let url = format!("postgres://{LOGIN}@{host}:{port}/postgres?sslmode=verify-full&sslrootcert=$/{root}.crt");
+        connects(&world, "--database-url", &certificates.fill(&url), refusal);
+    }
+}
+
+#[test]
+fn a_certificate_without_extensions_encrypts() {
+    let certificates = Certificates::new();
+    // Before OpenSSL 3.2, this gives one of version 1.
+    openssl(&certificates.0, "req -new -key server.key -subj /CN=localhost -out server.csr");
+    openssl(&certificates.0, "x509 -req -in server.csr -CA ca.crt -CAkey ca.key -out server.crt");
+    let world = with_tls(&certificates, "scram-sha-256");
+    connects(&world, "--database-url", &(world.postgres.url_as(LOGIN) + "?channel_binding=require"), None);
 }

@@ -100,3 +100,17 @@ pub(super) fn explain(mut error: Error, target: &Target) -> Error {
     };
     error.fix(fix)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_before_14_is_told_from_a_mistake_in_the_options() {
+        let target = Target::parse("postgres://ann@db/app").unwrap();
+        for (setting, fix) in [("idle_session_timeout", "upgrade the server"), ("colour", "PGOPTIONS")] {
+            let refusal = Error::sqlstate("42704", format_args!("unrecognized configuration parameter \"{setting}\""));
+            assert!(explain(refusal, &target).to_string().ends_with(fix), "{setting}");
+        }
+    }
+}

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::fixtures::{MACHINE, machine};
-use crate::support::{Commands, Event, World, eventually};
+use crate::fixtures::{MACHINE, every_mode, machine};
+use crate::support::{Commands, Event, Redis, World, eventually, holds};
 
 /// An event without the fields that differ from run to run.
 fn gist(event: &Event) -> Value {
@@ -63,36 +63,59 @@ fn events_are_published() {
     assert!(world.redis.keys("dev:walcache:events").is_empty());
 }
 
-#[test]
-fn events_go_to_the_stream_instead() {
-    let world = World::new().with("CACHE_PREFIX", "dev").with("WALCACHE_EVENTS", "stream");
+fn go_to_a_capped_stream_instead(redis: Redis) {
+    const STREAM: &str = "dev:walcache:events";
+    let world = World::on_redis(redis).with("CACHE_PREFIX", "dev").with("WALCACHE_EVENTS", "stream");
     let _daemon = world.mirror(MACHINE, &[]);
     let mut positions = 0..;
-    check_a_whole_life(&world, || {
+    let next = || {
         let position = positions.next().unwrap();
         eventually("an event", || {
-            let events = world.redis.stream_events("dev:walcache:events");
+            let events = world.redis.stream_events(STREAM);
             events.into_iter().filter(|event| event["cache"] == "machine").nth(position).ok_or("none yet".into())
         })
-    });
+    };
+    world.publishes_nothing("machine", || check_a_whole_life(&world, next));
+
+    let flood = "for _ = 1, 101000 do redis.call('XADD', KEYS[1], '*', 'event', '{}') end";
+    world.redis.run(&["EVAL", flood, "1", STREAM]);
     world.register("machine");
-    assert_nothing_is_published(&world, "INSERT INTO machine VALUES (9, 'saw')");
+    world.converges(&machine());
+    let length = || world.redis.command::<u32>(&["XLEN", STREAM]);
+    eventually("the stream to be trimmed", || holds(length(), |length| (100_000..100_500).contains(length)));
+}
+
+#[test]
+fn events_go_to_a_capped_stream_instead() {
+    go_to_a_capped_stream_instead(Redis::new(&[]));
+}
+
+#[test]
+fn events_go_to_the_stream_of_a_cluster() {
+    go_to_a_capped_stream_instead(Redis::cluster_without_replicas());
 }
 
 #[test]
 fn events_can_be_off() {
     let world = World::new().with("WALCACHE_EVENTS", "off");
     let _daemon = world.mirror(MACHINE, &[machine()]);
-    assert_nothing_is_published(&world, "DELETE FROM machine");
+    world.publishes_nothing("machine", || world.follows(&machine(), "DELETE FROM machine"));
     assert!(world.redis.keys("walcache:events").is_empty());
 }
 
-/// Makes a change, and checks that it sends nothing to the cache's channel.
-fn assert_nothing_is_published(world: &World, change: &str) {
-    let subscriber = world.subscribe("machine");
-    world.follows(&machine(), change);
-    world.redis.run(&["PUBLISH", &world.walcache.key("config.machine"), r#"{"op":"end"}"#]);
-    assert_eq!(subscriber.next()["op"], "end");
+#[test]
+fn truncate_deletes_each_row_in_every_mode() {
+    let world = World::new();
+    let _daemon = world.mirror_every_mode();
+    let subscribers =
+        every_mode().map(|oracle| (world.subscribe(&oracle.cache), oracle.rows(&world.postgres).unwrap()));
+    world.sql("TRUNCATE machine");
+    for (events, rows) in subscribers {
+        let mut sent: Vec<_> =
+            rows.keys().map(|_| events.next()).map(|event| format!("{} {}", event["op"], event["id"])).collect();
+        sent.sort();
+        assert_eq!(sent, Vec::from_iter(rows.keys().map(|id| format!(r#""delete" "{id}""#))));
+    }
 }
 
 #[test]
@@ -100,19 +123,16 @@ fn an_event_comes_with_its_data_and_checkpoint() {
     let world = World::new();
     let _daemon = world.mirror(MACHINE, &[machine()]);
     let events = world.subscribe("machine");
+    let start = world.postgres.value("SELECT now()");
     let before =
         world.postgres.value("UPDATE machine SET name = 'new' WHERE id = 1 RETURNING pg_current_wal_insert_lsn()");
     let event = events.next();
     assert_eq!(world.row("machine", "1").unwrap(), event["row"]);
 
-    let checkpoint: String = world.redis.command(&["HGET", "walcache:state", "lsn"]);
     let (lsn, at) = (event["lsn"].as_str().unwrap(), event["committed_at"].as_str().unwrap());
-    assert!(at.ends_with('Z'), "{at}");
-    let in_order = format!(
-        "SELECT '{lsn}'::pg_lsn BETWEEN '{before}' AND '{checkpoint}'
-            AND '{at}'::timestamptz BETWEEN pg_postmaster_start_time() AND now()"
-    );
-    assert_eq!(world.postgres.value(&in_order), "t", "{in_order}");
+    assert!(at.ends_with('Z') && at.len() == "2026-01-02T03:04:05.678901Z".len(), "{at}");
+    world.postgres.confirms(&format!("'{lsn}'::pg_lsn > '{before}' AND '{lsn}'::pg_lsn <= '{}'", world.checkpoint()));
+    world.postgres.confirms(&format!("'{at}'::timestamptz BETWEEN '{start}' AND now()"));
 }
 
 #[test]
@@ -129,11 +149,14 @@ fn a_later_full_sync_sends_its_corrections_then_a_snapshot() {
 }
 
 #[test]
-fn a_large_snapshot_omits_its_rows() {
+fn a_snapshot_omits_its_rows_above_a_mebibyte() {
     let world = World::new();
-    let rows = "INSERT INTO machine SELECT n, repeat('x', 2000) FROM generate_series(11, 610) n";
+    let rows = "INSERT INTO machine SELECT n, repeat('x', 2000) FROM generate_series(11, 530) n";
     let _daemon = world.mirror(&[MACHINE, rows].concat(), &[]);
     let events = world.subscribe("machine");
     world.register("machine");
-    assert_eq!(gist(&events.next()), json!({"op": "snapshot", "count": 602}));
+    assert_eq!(gist(&events.next()), json!({"op": "snapshot", "count": 522}));
+    world.follows(&machine(), "DELETE FROM machine WHERE id > 510");
+    world.force_sync("machine");
+    assert_eq!(events.through("snapshot").pop().unwrap()["rows"].as_object().unwrap().len(), 502);
 }

@@ -1,6 +1,6 @@
 //! A role with only `REPLICATION` and `SELECT`, on a publication that someone else owns.
 
-use crate::fixtures::{LINE, PARTITIONED, REGISTRY, both_modes, line};
+use crate::fixtures::{LIBRARY, LINE, MACHINE, PARTITIONED, REGISTRY, both_modes, line, machine};
 use crate::support::{Process, World, eventually, holds};
 
 fn as_reader(schema: &str, published: &str) -> (World, Process) {
@@ -78,4 +78,20 @@ fn row_security_is_an_error_and_never_a_partial_cache() {
     world.compare(&line()).unwrap();
     world.sql("UPDATE line SET name = 'meanwhile'; ALTER ROLE reader BYPASSRLS");
     world.recovers("line", &[line()]);
+}
+
+#[test]
+fn it_is_never_altered_even_by_a_role_that_could() {
+    let world = World::new();
+    let publish = "CREATE PUBLICATION walcache_postgres FOR TABLE machine, shelf;";
+    world.sql(&[MACHINE, LINE, LIBRARY, publish].concat());
+    let entries = "SELECT p.xmin, r.xmin, prrelid FROM pg_publication p, pg_publication_rel r ORDER BY prrelid";
+    let before = world.postgres.rows(entries);
+    let _daemon = world.mirror("", &[machine()]);
+    world.register("line");
+    fix_for(&world, "omits");
+    world.sql("DELETE FROM kv_cache_table");
+    world.vanishes("machine");
+    world.cli(&["slot", "reset"]).succeeds("");
+    assert_eq!(world.postgres.rows(entries), before);
 }

@@ -21,13 +21,12 @@ fn lapses(world: &World, cache: &str) {
 fn it_holds_on_an_idle_database_and_lapses_with_the_daemon_or_postgres() {
     let world = World::new();
     let mut daemon = world.mirror(MACHINE, &[machine()]);
-    assert!((1..=5000).contains(&world.redis.command::<i64>(&["PTTL", "walcache:fresh:machine"])));
+    let time_left = || world.redis.command::<i64>(&["PTTL", "walcache:fresh:machine"]);
+    assert!(eventually("a new lease", || holds(time_left(), |left| *left > 4000)) <= 5000);
     world.sql("UPDATE kv_cache_table SET max_staleness_ms = 1500");
     world.cli(&["wait"]).succeeds("");
     let first = held(&world, "machine");
-    world.streams_for("2 s", || {
-        assert!((1..=1500).contains(&world.redis.command::<i64>(&["PTTL", "walcache:fresh:machine"])));
-    });
+    world.streams_for("2 s", || assert!((1..=1500).contains(&time_left())));
     let later = held(&world, "machine");
     let (as_of, lsn) = (later["as_of"].as_str().unwrap(), later["lsn"].as_str().unwrap());
     assert!(as_of > first["as_of"].as_str().unwrap());

@@ -11,7 +11,7 @@ const BIG: &str = "
     INSERT INTO big SELECT id, 0, repeat('x', 100) FROM generate_series(1, 30000) id;";
 
 #[test]
-fn writes_during_a_fill_are_not_lost() {
+fn writes_during_a_fill_are_not_lost_and_a_large_cache_comes_and_goes_in_one_event() {
     let mut rng = fastrand::Rng::with_seed(seed());
     let world = World::new();
     let _daemon = world.mirror(BIG, &[]);
@@ -26,11 +26,19 @@ fn writes_during_a_fill_are_not_lost() {
         session.batch_execute(&sql).unwrap();
         std::thread::sleep(Duration::from_millis(1));
     };
+    let events = world.subscribe("big");
     during(write, || {
         world.register("big");
         world.reaches("big", "live");
     });
     world.converges(&Oracle::table("big"));
+    assert_eq!(events.next()["op"], "snapshot");
+
+    world.cli(&["wait"]).succeeds("");
+    let events = world.subscribe("big");
+    world.sql("DELETE FROM kv_cache_table");
+    assert_eq!(events.next()["op"], "drop");
+    world.vanishes("big");
 }
 
 #[test]

@@ -8,6 +8,9 @@ const SCHEMA: &str = r#"
     CREATE FUNCTION wipe() RETURNS int LANGUAGE sql AS 'DELETE FROM book RETURNING id';
     CREATE FUNCTION disguised() RETURNS int STABLE LANGUAGE sql AS 'SELECT wipe()';
     CREATE FUNCTION dice(book) RETURNS float LANGUAGE sql AS 'SELECT random()';
+    CREATE FUNCTION shake(int, int) RETURNS int LANGUAGE sql AS 'SELECT $1 + $2';
+    CREATE OPERATOR ### (leftarg = int, rightarg = int, function = shake);
+    CREATE AGGREGATE shaken(int) (sfunc = shake, stype = int);
     CREATE TABLE directus_users (
         id int PRIMARY KEY, email text, password text, token text, tfa_secret text, auth_data json);
     INSERT INTO directus_users VALUES (1, 'ann@example.com', 'hunter2', 'hunter2', 'hunter2', '"hunter2"');
@@ -85,6 +88,8 @@ fn locks_volatile_functions_and_catalogs_are_refused() {
         ("SELECT DISTINCT ON (id) dice(b), id FROM book b", "VOLATILE function dice"),
         ("SELECT id, 1 OPERATOR(pg_catalog.+) dice(b) AS n FROM book b", "VOLATILE function dice"),
         ("SELECT id, dice(b) AS table FROM book b", "VOLATILE function dice"),
+        ("SELECT id ### 1 AS id FROM book", "VOLATILE function ###"),
+        ("SELECT shaken(id) AS id FROM book", "VOLATILE function shaken"),
         ("SELECT rolname AS id FROM pg_authid", "system catalog"),
         ("SELECT id, (SELECT count(*) FROM pg_catalog.pg_settings) FROM book", "system catalog"),
         ("SELECT table_name AS id FROM information_schema.tables", "system catalog"),

@@ -1,7 +1,7 @@
 //! What identifies the rows of a query.
 
 use crate::fixtures::LIBRARY;
-use crate::support::{Oracle, World};
+use crate::support::{Commands, Oracle, World};
 
 #[test]
 fn key_columns_win_over_the_id_column() {
@@ -67,4 +67,43 @@ fn rows_with_a_null_id_are_skipped_and_counted() {
     for (_, name) in &caches {
         assert_eq!(world.reaches(name, "live")["dead_letters"], 0);
     }
+}
+
+#[test]
+fn an_id_is_in_the_text_form_and_not_the_json_one() {
+    // In this style JSON writes a time in yet another way.
+    let world = World::new().with("WALCACHE_JSON_STYLE", "node");
+    let _daemon = world.mirror("ALTER DATABASE postgres SET TimeZone = 'Asia/Kathmandu'", &[]);
+    let kinds = [
+        ("timestamptz", ["2026-01-02 03:04:05.678901+00", "infinity"]),
+        ("bool", ["t", "f"]),
+        ("numeric", ["1.50", "NaN"]),
+        ("bytea", [r"\x00ff", r"\x"]),
+        ("char(3)", ["a  ", "b  "]),
+        ("inet", ["192.0.2.1", "192.0.2.0/24"]),
+        ("int[]", ["{1,2}", "{}"]),
+    ];
+    let queries = ["", "WHERE length(name) > 0", "ORDER BY name LIMIT 5"];
+    for (n, (kind, [first, _])) in kinds.iter().enumerate() {
+        world.sql(&format!(
+            "CREATE TABLE t{n} (id {kind} PRIMARY KEY, name text); INSERT INTO t{n} VALUES ('{first}', 'x')"
+        ));
+        for (m, rest) in queries.iter().enumerate() {
+            world.register_query(&format!("t{n}"), &format!("t{n}_{m}"), &format!("SELECT * FROM t{n} {rest}"));
+        }
+    }
+    let all_have = |which: usize| {
+        world.cli(&["wait"]).succeeds("");
+        for (n, (kind, ids)) in kinds.iter().enumerate() {
+            for (m, rest) in queries.iter().enumerate() {
+                let index: Vec<String> = world.redis.command(&["SMEMBERS", &format!("config.t{n}_{m}.index")]);
+                assert_eq!(index, [ids[which]], "{kind} {rest}");
+            }
+        }
+    };
+    all_have(0);
+    for (n, (_, [_, second])) in kinds.iter().enumerate() {
+        world.sql(&format!("UPDATE t{n} SET id = '{second}'"));
+    }
+    all_have(1);
 }

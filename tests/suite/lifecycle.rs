@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
-use crate::fixtures::{LINE, MACHINE, machine};
-use crate::support::{Commands, Signal, World, equal, eventually, eventually_within, holds};
+use crate::fixtures::{MACHINE, machine};
+use crate::support::{Commands, Signal, World, eventually_within, holds};
 
 #[test]
 fn run_creates_the_registry_the_publication_and_the_slot() {
     let world = World::new().with("CACHE_PREFIX", "dev");
-    let _daemon = world.run();
+    let daemon = world.run();
     assert_eq!(world.postgres.value("SELECT slot_name FROM pg_replication_slots"), "walcache_postgres_dev");
     assert_eq!(world.postgres.value("SELECT pubname FROM pg_publication"), "walcache_postgres_dev");
     assert_eq!(world.postgres.value("SELECT count(*) FROM public.kv_cache_table"), "0");
+    daemon.logs("streaming");
+    assert_eq!(daemon.stdout(), "");
 }
 
 #[test]
@@ -72,21 +74,6 @@ fn an_outage_does_not_end_the_daemon_but_sigterm_during_one_does() {
     world.redis.stop();
     world.postgres.stop();
     daemon.terminate();
-}
-
-#[test]
-fn the_slot_advances_while_only_other_tables_change() {
-    let world = World::new();
-    let _daemon = world.mirror(MACHINE, &[machine()]);
-    world.sql(LINE);
-    let end = world.postgres.value("SELECT pg_current_wal_lsn()");
-    let confirmed = eventually("the slot to advance", || {
-        let confirmed = world.postgres.value("SELECT confirmed_flush_lsn FROM pg_replication_slots");
-        equal(world.postgres.value(&format!("SELECT '{confirmed}'::pg_lsn >= '{end}'")), "t").map(|()| confirmed)
-    });
-    let checkpoint: String = world.redis.command(&["HGET", "walcache:state", "lsn"]);
-    let held = format!("SELECT '{confirmed}'::pg_lsn <= '{checkpoint}'");
-    assert_eq!(world.postgres.value(&held), "t", "Postgres was told an LSN that Redis does not hold: {held}");
 }
 
 #[test]

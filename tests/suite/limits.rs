@@ -8,24 +8,39 @@ use crate::support::{Commands, Oracle, World, equal, eventually, eventually_with
 
 const BIG: &str = "CREATE TABLE big (id int PRIMARY KEY, name text);";
 
-/// The sizes that readers see the index of `big` at, while one transaction inserts `rows` rows.
-fn sizes_during_an_insert_of(rows: u32) -> BTreeSet<u32> {
-    let (world, big) = (World::new(), Oracle::table("big"));
-    let _daemon = world.mirror(BIG, std::slice::from_ref(&big));
+/// The sizes that readers see the index of `big` at, while one transaction inserts `rows` rows with this name.
+fn sizes_during_an_insert(world: &World, rows: u32, name: &str) -> BTreeSet<u32> {
     let syncs = world.full_syncs("big");
-    let size = || world.redis.command::<u32>(&["SCARD", "config.big.index"]);
+    let mut reader = world.redis.connect();
     let mut sizes = BTreeSet::from([0, rows]);
     let watch = || {
-        sizes.insert(size());
+        sizes.extend(redis::cmd("SCARD").arg("config.big.index").query::<u32>(&mut reader));
         std::thread::sleep(Duration::from_millis(1));
     };
     during(watch, || {
-        world.sql(&format!("INSERT INTO big SELECT generate_series(1, {rows})"));
+        world.sql(&format!("INSERT INTO big SELECT generate_series(1, {rows}), {name}"));
+        let size = || world.redis.command::<u32>(&["SCARD", "config.big.index"]);
         eventually_within(Duration::from_secs(120), "the last row", || equal(size(), rows));
     });
-    world.settles(&big);
     assert_eq!(world.full_syncs("big"), syncs);
     sizes
+}
+
+fn sizes_during_an_insert_of(rows: u32) -> BTreeSet<u32> {
+    let (world, big) = (World::new(), Oracle::table("big"));
+    let _daemon = world.mirror(BIG, std::slice::from_ref(&big));
+    let sizes = sizes_during_an_insert(&world, rows, "NULL");
+    world.settles(&big);
+    sizes
+}
+
+#[test]
+fn sixty_three_mebibytes_land_at_once_and_more_than_sixty_four_in_pieces() {
+    let world = World::new().with("WALCACHE_EVENTS", "off").with("WALCACHE_GLOBAL_KEY", "off");
+    let _daemon = world.mirror(BIG, &[Oracle::table("big")]);
+    assert_eq!(sizes_during_an_insert(&world, 63, "repeat('x', 1 << 20)"), [0, 63].into());
+    world.follows(&Oracle::table("big"), "TRUNCATE big");
+    assert!(sizes_during_an_insert(&world, 72, "repeat('x', 1 << 20)").len() > 2);
 }
 
 #[test]

@@ -114,6 +114,8 @@ fn they_are_well_formed_and_all_that_the_docs_name() {
         page.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.rsplit_once(' ')).collect();
     assert_eq!(BTreeSet::from_iter(series.iter().map(|(series, _)| series)).len(), series.len());
 
+    assert_eq!(series.iter().find(|(series, _)| !series.starts_with("walcache_")), None);
+
     let names = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         words.filter(|word| word.len() > 9 && word.starts_with("walcache_")).map(String::from).collect()

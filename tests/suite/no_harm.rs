@@ -1,7 +1,7 @@
 //! What walcache must never do to the primary.
 
-use crate::fixtures::{GATE, LINE, MACHINE, during, machine};
-use crate::support::{Commands, Signal, World, equal, eventually, holds};
+use crate::fixtures::{GATE, LIBRARY, LINE, MACHINE, REGISTRY, SHELVES_WITH_BOOKS, during, machine};
+use crate::support::{Commands, Oracle, Signal, World, equal, eventually, holds};
 
 fn set_synchronous_standbys(world: &World, names: &str) {
     world.sql(&format!("ALTER SYSTEM SET synchronous_standby_names = '{names}'"));
@@ -106,6 +106,10 @@ fn wal_that_a_long_transaction_pins_costs_no_slot() {
         world.waste_wal(1);
         world.slot_catches_up();
     }
+    let retained = || Ok::<_, String>(world.walcache.try_status()?["slot"]["retained_bytes"].as_u64());
+    eventually("status to count the WAL", || {
+        holds(retained()?, |bytes| (Some(40 << 20)..Some(90 << 20)).contains(bytes))
+    });
     application.batch_execute("COMMIT").unwrap();
     world.recovers("machine", &[machine()]);
     assert_eq!(world.full_syncs("machine"), syncs);
@@ -133,10 +137,19 @@ fn heavy_writes_to_other_tables_keep_no_wal() {
 }
 
 #[test]
-fn registering_a_table_without_a_key_never_breaks_its_writes() {
+fn it_alters_no_table_and_breaks_no_write_even_to_one_without_a_key() {
     let world = World::new();
-    let _daemon = world.mirror("CREATE TABLE loose AS SELECT 1 AS id", &[]);
-    world.register("loose");
-    world.reaches("loose", "live");
-    assert_eq!(world.postgres.value("UPDATE loose SET id = 2 RETURNING id"), "2");
+    world.sql(&[REGISTRY, LIBRARY, "CREATE TABLE loose AS SELECT 1 AS id"].concat());
+    // Any change to a row of a catalog gives it a new `xmin`.
+    let definitions = "
+        SELECT relname, c.xmin::text, (SELECT array_agg(xmin::text ORDER BY attnum) FROM pg_attribute WHERE attrelid = c.oid),
+               (SELECT count(*) FROM pg_trigger WHERE tgrelid = c.oid), (SELECT count(*) FROM pg_rewrite WHERE ev_class = c.oid)
+        FROM pg_class c WHERE oid >= 16384 ORDER BY oid";
+    let before = world.postgres.rows(definitions);
+    let _daemon = world.mirror("", &[Oracle::table("book"), Oracle::table("loose")]);
+    let joined =
+        world.cache("shelf", "joined", &format!("SELECT q.* FROM ({SHELVES_WITH_BOOKS}) q LEFT JOIN loose USING (id)"));
+    world.settles(&joined);
+    world.follows(&joined, "UPDATE loose SET id = 2; DELETE FROM loose; UPDATE book SET shelf_id = 3");
+    assert_eq!(world.postgres.rows(definitions), before);
 }

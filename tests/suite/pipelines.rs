@@ -6,7 +6,9 @@ use crate::support::{Commands, Redis, World, eventually, holds};
 #[test]
 fn a_second_pipeline_may_not_share_the_key() {
     let world = World::new().with("CACHE_PREFIX", "first");
-    let _daemon = world.mirror(MACHINE, &[machine()]);
+    world.mirror(MACHINE, &[machine()]).terminate();
+    world.cli(&["run", "--prefix", "second"]).refuses(1, "--global-key");
+    let _daemon = world.run();
     world.cli(&["run", "--prefix", "second"]).refuses(1, "--global-key");
 
     let second = world.walcache.with("CACHE_PREFIX", "second").with("WALCACHE_GLOBAL_KEY", "off");

@@ -1,7 +1,7 @@
 //! Lookups, sorted sets, hashes, TTLs and invalidation.
 
 use crate::fixtures::toasted;
-use crate::support::{Commands, Model, Oracle, Process, Signal, World, eventually, holds, seed};
+use crate::support::{Commands, Model, Oracle, Process, Signal, World, equal, eventually, holds, seed};
 
 const ITEM: &str = "
     CREATE TABLE item (id int PRIMARY KEY, tenant text, price numeric, at timestamptz, up bool, body text);
@@ -151,6 +151,18 @@ fn the_applications_keys_go_for_old_and_new_values_and_no_others() {
     assert_eq!(survivors(&|| drop(restarted.set(world.run()))), "app:a.b:2 list:a.b");
     assert_eq!(survivors(&|| world.sql("DELETE FROM item WHERE id = 2")), "app:a:1 app:z:1 list:a list:z");
     assert_eq!(survivors(&|| world.sql("TRUNCATE item")), "app:z:1 app:a.b:2 list:z list:a.b");
+
+    world.sql("INSERT INTO item (id, tenant) VALUES (1, 'a'), (2, 'a.b')");
+    for (query, mode) in
+        [("SELECT *, id + 1 AS next FROM item", "reread"), ("SELECT * FROM item ORDER BY id LIMIT 2", "refresh")]
+    {
+        world.sql(&format!(
+            "UPDATE item SET tenant = 'a' WHERE id = 1; UPDATE kv_cache_table SET query_source = '{query}'"
+        ));
+        world.cli(&["wait"]).succeeds("");
+        assert_eq!(world.reaches("item", "live")["mode"], mode);
+        assert_eq!(survivors(&|| world.sql("UPDATE item SET tenant = 'z' WHERE id = 1")), "app:a.b:2 list:a.b");
+    }
 }
 
 #[test]
@@ -175,4 +187,26 @@ fn a_cache_without_sets_leaves_keys_of_such_names_alone() {
     world.sql("DELETE FROM kv_cache_table");
     world.cli(&["wait"]).succeeds("");
     assert_eq!(world.redis.keys("sorted."), ["sorted.item.leaderboard"]);
+}
+
+#[test]
+fn a_ttl_has_up_to_a_tenth_added_and_is_not_renewed_for_a_cache_in_error() {
+    let world = World::new();
+    let rows = "INSERT INTO item (id) SELECT generate_series(3, 100)";
+    let _daemon = world.mirror(&[ITEM, rows].concat(), &[]);
+    let expiring = |name, seconds| {
+        Oracle::new(name, "SELECT * FROM item").modelled(Model { ttl_seconds: Some(seconds), ..Model::default() })
+    };
+    for oracle in [expiring("long", 100_000), expiring("short", 2)] {
+        world.register_oracle("item", &oracle, &[]);
+        world.settles(&oracle);
+    }
+    let ttl = |id| world.redis.command::<u32>(&["TTL", &format!("config.long.{id}")]);
+    let ttls = std::collections::BTreeSet::from_iter((1..=100).map(ttl));
+    assert!(ttls.len() > 50 && ttls.iter().all(|ttl| (99_900..=110_000).contains(ttl)), "{ttls:?}");
+
+    world.sql("UPDATE kv_cache_table SET query_source = 'SELECT no' WHERE cache_name = 'short'");
+    eventually("the rows to expire", || equal(world.redis.keys("config.short."), ["config.short.index"]));
+    world.sql("UPDATE kv_cache_table SET query_source = 'SELECT * FROM item' WHERE cache_name = 'short'");
+    world.settles(&expiring("short", 2));
 }

@@ -1,15 +1,7 @@
-//! Redis is away, full, flushed or evicting, where the outcome needs a closer look than `chaos` takes.
+//! Redis is away, full or evicting, where the outcome needs a closer look than `chaos` takes.
 
 use crate::fixtures::{LINE, MACHINE, line, machine};
 use crate::support::{Commands, Oracle, Proxy, Redis, World, equal, eventually};
-
-#[test]
-fn redis_is_flushed_while_idle() {
-    let world = World::new();
-    let _daemon = world.mirror(MACHINE, &[machine()]);
-    world.redis.run(&["FLUSHALL"]);
-    world.settles(&machine());
-}
 
 #[test]
 fn removing_a_cache_frees_a_full_redis() {

@@ -1,6 +1,6 @@
 //! Queries that are run again as a whole: after a change, or on a timer.
 
-use crate::fixtures::LIBRARY;
+use crate::fixtures::{GATE, LIBRARY, LINE};
 use crate::support::{Oracle, World, eventually, holds};
 
 #[test]
@@ -63,11 +63,23 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
         CREATE FUNCTION books(int) RETURNS bigint STABLE LANGUAGE plpgsql
             AS 'BEGIN RETURN (SELECT count(*) FROM book WHERE shelf_id = $1); END';
         CREATE TABLE offer (id int PRIMARY KEY, ends timestamptz);";
-    let _daemon = world.mirror(&[LIBRARY, schema].concat(), &[]);
+    let foreign = format!(
+        "CREATE EXTENSION postgres_fdw;
+         CREATE SERVER itself FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{}');
+         CREATE USER MAPPING FOR postgres SERVER itself OPTIONS (user 'postgres');
+         CREATE FOREIGN TABLE remote (id int, title text) SERVER itself OPTIONS (table_name 'keyless');
+         CREATE TABLE mixed (id int, title text) PARTITION BY RANGE (id);
+         CREATE FOREIGN TABLE far PARTITION OF mixed DEFAULT SERVER itself OPTIONS (table_name 'unlogged');",
+        world.postgres.port()
+    );
+    let _daemon = world.mirror(&[LIBRARY, schema, &foreign].concat(), &[]);
     let oracles = [
         ("unlogged", "SELECT * FROM unlogged"),
         ("keyless", "SELECT * FROM keyless"),
         ("deferred", "SELECT * FROM deferred"),
+        ("foreign", "SELECT * FROM remote"),
+        ("foreign_joined", "SELECT s.*, title FROM shelf s JOIN remote USING (id)"),
+        ("foreign_partition", "SELECT * FROM mixed"),
         ("materialized", "SELECT * FROM stored"),
         ("function", "SELECT id, books(id) FROM shelf"),
         ("clock", "SELECT id, ends > now() AS open FROM offer"),
@@ -79,6 +91,12 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
         let explained = world.cli(&["explain", cache]).stdout;
         assert!(explained.contains("every 60 s"), "{explained}");
     }
+    // `wait` does not wait for a timer.
+    oracles.iter().for_each(|oracle| world.settles(oracle));
+    world.sql("UPDATE unlogged SET title = 'unseen'; UPDATE shelf SET name = 'seen'");
+    world.cli(&["wait", "--timeout", "20s"]).succeeds("");
+    assert_eq!(world.row("foreign_joined", "1").unwrap()["name"], "seen");
+
     world.sql("UPDATE kv_cache_table SET refresh_seconds = 1");
     oracles.iter().for_each(|oracle| world.settles(oracle));
 
@@ -99,4 +117,26 @@ fn refresh_seconds_also_syncs_a_direct_cache_and_no_other() {
     world.settles_as(&Oracle::table("book"), "direct");
     world.has_synced("book", 3);
     assert_eq!(world.full_syncs("shelf"), 1);
+}
+
+#[test]
+fn only_a_routine_sync_leaves_the_cache_live_and_sends_no_snapshot() {
+    for (audit_interval, refresh_seconds) in [("off", "1"), ("1s", "0")] {
+        let world = World::new().with("WALCACHE_AUDIT_INTERVAL", audit_interval);
+        let _daemon = world.mirror(&[LINE, GATE].concat(), &[]);
+        let slow = Oracle::new("slow", "SELECT id, gated(name) FROM line");
+        world.register_oracle("line", &slow, &[("refresh_seconds", refresh_seconds)]);
+        world.settles(&slow);
+        world.publishes_nothing("slow", || {
+            let syncs = world.full_syncs("slow");
+            world.close_gate();
+            world.stalls_at_gate();
+            world.streams_for("0 s", || assert_eq!(world.walcache.cache_status("slow").unwrap()["state"], "live"));
+            world.open_gate();
+            world.has_synced("slow", syncs + 1);
+        });
+        world.close_gate();
+        world.force_sync("slow");
+        world.reaches("slow", "syncing");
+    }
 }

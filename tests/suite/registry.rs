@@ -39,16 +39,20 @@ fn renaming_moves_the_cache_and_editing_refills_it() {
     world.follows(&Oracle::new("asset", PUBLISHED_MACHINES), "UPDATE kv_cache_table SET cache_name = 'asset'");
     world.vanishes("machine");
     world.follows(&Oracle::new("asset", "TABLE line"), "UPDATE kv_cache_table SET table_name = 'line'");
+    let syncs = world.full_syncs("asset");
+    world.sql("UPDATE kv_cache_table SET refresh_seconds = 3600");
+    world.has_synced("asset", syncs + 1);
 }
 
 #[test]
-fn a_cache_removed_while_down_is_cleared_at_start() {
+fn a_cache_removed_or_renamed_while_down_is_cleared_at_start() {
     let world = World::new();
     world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]).terminate();
-    world.sql("DELETE FROM kv_cache_table WHERE table_name = 'machine'");
+    world.sql("DELETE FROM kv_cache_table WHERE table_name = 'machine'; UPDATE kv_cache_table SET cache_name = 'hall'");
     let _daemon = world.run();
     world.vanishes("machine");
-    world.converges(&line());
+    world.vanishes("line");
+    world.converges(&Oracle::new("hall", "TABLE line"));
 }
 
 #[test]
@@ -71,6 +75,7 @@ fn an_existing_registry_needs_only_six_columns_and_its_text_is_trimmed() {
     let _daemon = world.run();
     world.converges(&machine());
     world.converges(&Oracle::table("kv_cache_table"));
+    world.postgres.confirms("SELECT relnatts = 6 FROM pg_class WHERE relname = 'kv_cache_table'");
 }
 
 #[test]
@@ -104,6 +109,11 @@ fn table_names_are_tried_literally_then_by_schema_then_in_any_case() {
         world.converges(&oracle);
         world.follows(&oracle, &format!("INSERT INTO {table} VALUES ('streamed')"));
     }
+    world.sql(r#"CREATE TABLE "Tool" (id int PRIMARY KEY); CREATE TABLE tool (id int PRIMARY KEY); INSERT INTO "Tool" VALUES (1)"#);
+    world.register("Tool");
+    world.register("TOOL");
+    world.converges(&Oracle::table("Tool"));
+    world.fails_with("TOOL", "Tool");
 }
 
 /// Waits for the `sync_state` of `line`'s registration, followed by `t` if its `sync_error` names that table.
@@ -149,11 +159,14 @@ fn a_missing_table_harms_only_its_cache_until_it_appears() {
 }
 
 #[test]
-fn a_bad_edit_keeps_the_last_good_data() {
+fn a_bad_edit_keeps_the_last_good_data_also_over_a_restart() {
     let world = World::new();
-    let _daemon = world.mirror(MACHINE, &[machine()]);
+    let daemon = world.mirror(MACHINE, &[machine()]);
     world.sql("UPDATE kv_cache_table SET query_source = 'SELECT * FROM WHERE'");
     world.reaches("machine", "error");
+    daemon.terminate();
+    let _daemon = world.run();
+    world.cli(&["wait"]).refuses(1, "\"machine\" is in error");
     assert_eq!(world.compare(&machine()), Ok(()));
 
     world.sql("DELETE FROM machine WHERE id = 1");
@@ -162,17 +175,28 @@ fn a_bad_edit_keeps_the_last_good_data() {
 }
 
 #[test]
-fn in_a_clash_of_names_the_running_cache_wins() {
-    let world = World::new();
-    let _daemon = world.mirror(&[MACHINE, LINE].concat(), &[machine()]);
+fn in_a_clash_of_names_the_running_cache_wins_also_after_a_restart() {
+    let (world, winner) = (World::new(), Oracle::new("plant.machine", PUBLISHED_MACHINES));
+    let mut daemon = world.mirror(&[MACHINE, LINE].concat(), &[]);
+    world.register_with("machine", &[("cache_name", &winner.cache)]);
+    world.settles(&winner);
     // Their ids come first, so that order cannot be what decides.
     world.sql(
         "INSERT INTO kv_cache_table (id, table_name, cache_name) OVERRIDING SYSTEM VALUE
-         VALUES (-1, 'line', 'machine'), (-2, 'line', 'machine.spare')",
+         VALUES (-1, 'line', 'plant.machine'), (-2, 'line', 'plant.machine.spare'), (-3, 'line', 'plant')",
     );
-    world.postgres.shows("SELECT count(*) = 2 FROM kv_cache_table WHERE table_name = 'line' AND sync_state = 'error'");
-    world.follows(&machine(), "UPDATE machine SET name = 'winner'");
+    for _ in 0..2 {
+        world
+            .postgres
+            .shows("SELECT count(*) = 3 FROM kv_cache_table WHERE table_name = 'line' AND sync_state = 'error'");
+        world.follows(&winner, "UPDATE machine SET name = name || '+'");
+        daemon.terminate();
+        daemon = world.run();
+    }
+
+    world.register_with("line", &[("cache_name", "sync.force")]);
+    world.fails_with("sync.force", "the channel that starts full syncs");
 
     world.sql("DELETE FROM kv_cache_table WHERE id <> -1");
-    world.converges(&Oracle::new("machine", "TABLE line"));
+    world.converges(&Oracle::new("plant.machine", "TABLE line"));
 }

@@ -1,7 +1,7 @@
 //! `resync`, `slot reset` and `slot drop`.
 
-use crate::fixtures::{LINE, MACHINE, during, line, machine};
-use crate::support::{Commands, World};
+use crate::fixtures::{GATE, LINE, MACHINE, during, line, machine};
+use crate::support::{Commands, Process, Signal, World, eventually, holds, optional_tool};
 
 fn syncs(world: &World) -> [u64; 2] {
     ["machine", "line"].map(|cache| world.walcache.cache_status(cache).unwrap()["full_syncs"].as_u64().unwrap())
@@ -31,7 +31,11 @@ fn slot_reset_backfills_without_a_daemon_and_resync_says_there_is_none() {
     world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]).terminate();
     world.sql("UPDATE machine SET name = 'saw'; DELETE FROM line WHERE id = 1");
     world.cli(&["resync"]).refuses(1, "not running");
+    // Only a new slot is rid of this.
+    world.sql("SELECT pg_drop_replication_slot('walcache_postgres')");
+    world.sql("SELECT pg_create_logical_replication_slot('walcache_postgres', 'pgoutput', twophase => true)");
     world.cli(&["slot", "reset"]).succeeds("Recreated the slot");
+    world.postgres.confirms("SELECT NOT two_phase FROM pg_replication_slots");
     world.compare(&machine()).and(world.compare(&line())).unwrap();
     let _daemon = world.run();
     world.follows(&machine(), "UPDATE machine SET name = 'drill'");
@@ -55,4 +59,21 @@ fn slot_drop_removes_what_is_ours_unless_a_daemon_runs() {
     world.sql("CREATE PUBLICATION walcache_postgres");
     world.cli(&["slot", "drop"]).succeeds("Kept the publication");
     assert_eq!(left(), "01");
+}
+
+#[test]
+fn resync_shows_its_progress_on_a_terminal_and_waits_for_a_slow_query() {
+    let Some(mut terminal) = optional_tool("script") else { return };
+    let world = World::new();
+    let _daemon = world.mirror(&[LINE, GATE].concat(), &[]);
+    world.settles(&world.cache("line", "slow", "SELECT id, gated(name) FROM line"));
+    world.close_gate();
+    let resync = world.walcache.with("TERM", "xterm").command(&[]);
+    terminal.env_clear().envs(resync.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    terminal.env("WALCACHE", resync.get_program()).args(["-qec", r#""$WALCACHE" resync slow"#, "/dev/null"]);
+    let mut terminal = Process::spawn(&mut terminal, Signal::SIGTERM);
+    eventually("a progress bar", || holds(terminal.stdout(), |screen| screen.contains("syncing slow")));
+    assert!(terminal.is_running());
+    world.open_gate();
+    assert!(terminal.wait().success() && terminal.stdout().contains("Synced slow"));
 }

@@ -62,6 +62,18 @@ fn a_composite_gains_an_attribute() {
     show_in("item", ITEM, &changes);
 }
 
+#[test]
+fn a_function_is_replaced_that_the_query_calls_through_another() {
+    let define =
+        |body| format!("CREATE OR REPLACE FUNCTION core(int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT {body}';");
+    let shell = "CREATE FUNCTION shell(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN core($1); END'";
+    let world = World::new();
+    let _daemon = world.mirror(&[LINE, &define("$1"), shell].concat(), &[]);
+    let computed = world.cache("line", "computed", "SELECT id, shell(id) FROM line");
+    world.settles(&computed);
+    world.follows(&computed, &define("-$1"));
+}
+
 const ATTACH: &str = "CREATE TABLE top (LIKE item INCLUDING ALL); INSERT INTO top VALUES (21, 'd');
                       ALTER TABLE item ATTACH PARTITION top FOR VALUES FROM (20) TO (30)";
 

@@ -1,7 +1,9 @@
 //! A cache that must wait, for a commit to become visible or for its own query, holds up no other.
 
+use std::time::{Duration, Instant};
+
 use crate::fixtures::{GATE, LIBRARY, LINE, SHELVES_WITH_BOOKS};
-use crate::support::{Oracle, Postgres, World, eventually, holds};
+use crate::support::{Oracle, Postgres, World, equal, eventually, holds};
 
 /// One cache in each mode, on a table of their own.
 fn bystanders(world: &World) -> Vec<(Oracle, &'static str)> {
@@ -90,4 +92,31 @@ fn a_restart_does_not_lose_queued_rereads() {
     world.open_gate();
     let _daemon = world.run();
     world.settles(&slow);
+}
+
+#[test]
+fn lag_is_the_age_of_the_oldest_commit_that_is_held_up_and_wait_waits_for_it() {
+    let world = World::new();
+    let _daemon = world.mirror(&[LINE, GATE].concat(), &[]);
+    let slow = world.cache("line", "slow", "SELECT id, gated(name) FROM line");
+    world.settles_as(&slow, "reread");
+    // Idle time is no lag.
+    world.streams_for("1.5 s", || ());
+    world.close_gate();
+    let before_commit = Instant::now();
+    world.sql("UPDATE line SET name = 'first' WHERE id = 1");
+    let after_commit = Instant::now();
+    let lsn = world.postgres.value("SELECT pg_current_wal_insert_lsn()");
+    world.cli(&["wait", "--lsn", &lsn, "--timeout", "500ms"]).refuses(1, "timed out");
+    world.sql("UPDATE line SET name = 'second' WHERE id = 2");
+    world.cli(&["wait", "--timeout", "500ms"]).refuses(1, "timed out");
+
+    let lag = || Duration::from_millis(world.walcache.status()["lag_ms"].as_u64().unwrap());
+    let (least, found, most) = (after_commit.elapsed(), lag(), before_commit.elapsed());
+    let rounding = Duration::from_millis(5);
+    assert!((least - rounding..most + rounding).contains(&found), "{found:?} is not between {least:?} and {most:?}");
+    world.open_gate();
+    world.cli(&["wait", "--lsn", &lsn]).succeeds("");
+    assert_eq!(world.row("slow", "1").unwrap()["gated"], "first");
+    eventually("the lag to go", || equal(lag(), Duration::ZERO));
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::fixtures::{MACHINE, machine};
-use crate::support::{Walcache, World};
+use crate::support::{Port, Walcache, World};
 
 #[test]
 fn every_command_has_examples_and_completions_with_no_settings() {
@@ -65,4 +65,52 @@ fn blank_variables_are_unset_and_spaces_are_ignored() {
     world.cli(&["status"]).succeeds("The slot mine ");
     assert!(["dev:config.machine.1", "dev:walcache:events", "all"].iter().all(|key| world.redis.keys(key).len() == 1));
     assert!(daemon.log().contains("INFO") && !daemon.log().contains('\x1b'), "{}", daemon.log());
+}
+
+/// The defaults are read from the help, since a test may not touch what listens on the default ports.
+#[test]
+fn each_setting_has_its_flag_its_variable_and_its_default_in_every_command() {
+    let closed = Port::reserve();
+    let url = |scheme| format!("{scheme}://127.0.0.1:{}", closed.number);
+    let walcache = Walcache::new(&url("postgres"), &url("redis"));
+    for command in [
+        "run",
+        "add",
+        "remove",
+        "status",
+        "explain",
+        "wait",
+        "resync",
+        "verify",
+        "diff",
+        "slot reset",
+        "slot drop",
+        "doctor",
+        "bench",
+    ] {
+        let help = walcache.cli(&Vec::from_iter(command.split(' ').chain(["--help"]))).succeeds("").stdout;
+        let entry = |flag: &str| {
+            let entry = help.split("\n      --").find(|entry| entry.starts_with(&format!("{flag} <")));
+            Vec::from_iter(entry.unwrap_or_else(|| panic!("no {flag} in {help}")).split_whitespace()).join(" ")
+        };
+        for (flag, variable, default) in [
+            ("database-url", "DATABASE_URL", None),
+            ("redis-url", "REDIS_URL", Some("redis://127.0.0.1:6379")),
+            ("prefix", "CACHE_PREFIX", None),
+            ("slot", "WALCACHE_SLOT", Some("walcache_DATABASE, or walcache_DATABASE_PREFIX")),
+            ("publication", "WALCACHE_PUBLICATION", Some("the slot's name")),
+            ("registry", "WALCACHE_REGISTRY", Some("public.kv_cache_table")),
+            ("global-key", "WALCACHE_GLOBAL_KEY", Some("global:config")),
+            ("events", "WALCACHE_EVENTS", Some("pubsub")),
+            ("json-style", "WALCACHE_JSON_STYLE", Some("postgres")),
+            ("http", "WALCACHE_HTTP", Some("127.0.0.1:9736")),
+            ("max-retained-wal", "WALCACHE_MAX_RETAINED_WAL", Some("10GB")),
+            ("audit-interval", "WALCACHE_AUDIT_INTERVAL", Some("1h")),
+        ] {
+            let entry = entry(flag);
+            let shown = entry.split_once("[default: ").and_then(|(_, rest)| rest.split(']').next());
+            assert!(entry.contains(&format!("[env: {variable}")) && shown == default, "{command}: {entry}");
+        }
+        assert!(command != "wait" || entry("timeout").contains("[default: 30s]"), "{help}");
+    }
 }

@@ -1,8 +1,6 @@
 //! Values equal `to_json` under stock settings, and are the same bytes from a backfill and from the stream.
 
-use serde_json::json;
-
-use crate::support::{Commands, Oracle, World, equal, eventually};
+use crate::support::{Commands, Oracle, World};
 
 const SCHEMA: &str = r#"
     CREATE TYPE mood AS ENUM ('calm', 'on "edge"');
@@ -39,32 +37,39 @@ fn backfill_and_stream_agree_under_any_database_settings() {
     let world = World::new();
     let sample = Oracle::table("sample");
     let _daemon = world.mirror(&format!("{SCHEMA} {ROWS}"), std::slice::from_ref(&sample));
+    let queried = world.cache_by_mode(
+        "sample",
+        &[("reread", "SELECT *, id + 1 AS next FROM sample"), ("refresh", "SELECT * FROM sample ORDER BY id LIMIT 4")],
+    );
     let bytes = || [1, 2, 3, 4].map(|id| world.redis.get(&format!("config.sample.{id}")).unwrap());
     let (backfilled, syncs) = (bytes(), world.full_syncs("sample"));
 
-    world.follows(&sample, "DELETE FROM sample");
-    world.follows(&sample, ROWS);
+    for change in ["DELETE FROM sample", ROWS] {
+        world.all_follow(&queried, &[change]);
+        world.converges(&sample);
+    }
     assert_eq!(bytes(), backfilled);
     assert_eq!(world.full_syncs("sample"), syncs, "the second copy came from the stream");
 }
 
 #[test]
-fn changing_to_node_style_rewrites_the_rows() {
+fn changing_to_node_style_rewrites_the_rows_in_every_mode() {
     let world = World::new();
     let schema = "
-        CREATE TABLE reading (id int PRIMARY KEY, big int8, n numeric, bigs int8[], at timestamptz);
-        INSERT INTO reading VALUES (1, 9007199254740993, 1.50, '{1,NULL}', '2026-01-02 05:04:05.678901+02');";
-    world.mirror(schema, &[Oracle::table("reading")]).terminate();
+        CREATE TABLE reading (id int PRIMARY KEY, big int8, n numeric, bigs int8[], ns numeric[], at timestamptz);
+        INSERT INTO reading VALUES (1, 9007199254740993, 1.50, '{1,NULL}', '{0.10}', '2026-01-02 05:04:05.678901+02');";
+    let daemon = world.mirror(schema, &[]);
+    let queries = [
+        ("direct", "SELECT * FROM reading"),
+        ("reread", "SELECT * FROM reading WHERE id + 1 > 0"),
+        ("refresh", "SELECT * FROM reading ORDER BY id LIMIT 1"),
+    ];
+    world.cache_by_mode("reading", &queries);
+    daemon.terminate();
 
     let world = world.with("WALCACHE_JSON_STYLE", "node");
     let _daemon = world.run();
-    let shows = |id: u32| {
-        let row = json!({"id": id, "big": "9007199254740993", "n": "1.50", "bigs": ["1", null], "at": "2026-01-02T03:04:05.678Z"});
-        eventually("a row in node style", || {
-            equal(world.row("reading", &id.to_string()).unwrap_or_default(), row.clone())
-        });
-    };
-    shows(1);
-    world.sql("UPDATE reading SET id = 2");
-    shows(2);
+    let as_node = "SELECT id, '9007199254740993' AS big, '1.50' AS n, ARRAY['1', NULL] AS bigs, ARRAY['0.10'] AS ns,
+                          '2026-01-02T03:04:05.678Z' AS at FROM reading";
+    world.all_follow(&queries.map(|(mode, _)| (Oracle::new(mode, as_node), mode)), &["UPDATE reading SET id = 2"]);
 }

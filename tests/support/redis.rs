@@ -107,11 +107,7 @@ impl Server {
     pub fn with<T>(&self, action: impl FnOnce(&mut Connection) -> RedisResult<T>) -> RedisResult<T> {
         let mut session = self.session.lock();
         let mut connection = session.take().map_or_else(|| self.try_connect(), Ok)?;
-        // The exit of another test's child would interrupt a read that has a timeout.
-        let mask = SigSet::from(Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK).unwrap();
-        let result = action(&mut connection);
-        mask.thread_set_mask().unwrap();
-        let result = result?;
+        let result = uninterrupted(|| action(&mut connection))?;
         *session = Some(connection);
         Ok(result)
     }
@@ -139,4 +135,12 @@ impl Commands for Server {
     fn try_command<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
         self.insist(|connection| redis::cmd(words[0]).arg(&words[1..]).query(connection))
     }
+}
+
+/// The exit of another test's child would interrupt a read that has a timeout.
+pub(super) fn uninterrupted<T>(read: impl FnOnce() -> T) -> T {
+    let mask = SigSet::from(Signal::SIGCHLD).thread_swap_mask(SigmaskHow::SIG_BLOCK).unwrap();
+    let result = read();
+    mask.thread_set_mask().unwrap();
+    result
 }

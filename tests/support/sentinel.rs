@@ -61,3 +61,14 @@ pub(super) fn promote(sentinels: &[Server], replica: &Server) {
         eventually("every sentinel to hear of it", || equal(primary_port(sentinel), replica.port()));
     }
 }
+
+/// A split vote is repeated after twice the failover's timeout.
+pub(super) fn allow_elections(sentinels: &[Server]) {
+    for sentinel in sentinels {
+        let others = || sentinel.command::<Vec<redis::Value>>(&["SENTINEL", "SENTINELS", NAME]).len();
+        eventually("the sentinels to meet", || equal(others(), sentinels.len() - 1));
+    }
+    for sentinel in sentinels {
+        sentinel.run(&["SENTINEL", "SET", NAME, "down-after-milliseconds", "2000", "failover-timeout", "3000"]);
+    }
+}

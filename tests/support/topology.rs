@@ -113,7 +113,24 @@ impl Redis {
         }
     }
 
-    /// Starts a primary that [`Redis::crash_over`] stopped, as a replica.
+    /// The primary dies, and no operator steps in. Returns once the others have elected its replica.
+    pub fn crash_and_elect(&self, primary: &Server, meanwhile: impl FnOnce()) {
+        let replica = self.replica_of(primary);
+        match &self.layout {
+            Layout::Sentinels(sentinels) => super::sentinel::allow_elections(sentinels),
+            _ => replica.run(&["CONFIG", "SET", "cluster-replica-no-failover", "no"]),
+        }
+        primary.stop();
+        meanwhile();
+        eventually("an election", || {
+            equal(self.primaries().iter().any(|server| server.port() == replica.port()), true)
+        });
+        if self.is_cluster() {
+            self.await_agreement();
+        }
+    }
+
+    /// Starts a primary that has crashed, as a replica.
     pub fn rejoin(&self, server: &Server) {
         server.start();
         if self.is_cluster() {

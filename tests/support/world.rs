@@ -152,6 +152,12 @@ impl World {
         Some(serde_json::from_str(&self.redis.get(key)?).expect("valid JSON"))
     }
 
+    /// The LSN up to which Redis says that it has every commit.
+    #[track_caller]
+    pub fn checkpoint(&self) -> String {
+        self.redis.command(&["HGET", &self.walcache.key("walcache:state"), "lsn"])
+    }
+
     pub fn subscribe(&self, cache: &str) -> Subscriber {
         Subscriber::new(&self.redis, &self.walcache.key(&format!("config.{cache}")))
     }

@@ -9,13 +9,11 @@ use serde_json::Value;
 use super::faults::Fault;
 use super::load::{self, CACHES, SCHEMA, TOUCH_ALL, UNWATCHED, oracles};
 use super::reader::Reader;
-use crate::fixtures::during;
+use crate::fixtures::{REPAIR_TIME, during};
 use crate::support::{DEADLINE, Process, Proxy, Redis, Signal, Walcache, World, eventually, eventually_within, holds};
 
 /// Redis loads a dump slowly, and answers `LOADING` after each 2 MB of it.
 const REDIS_ARGUMENTS: &[&str] = &["--key-load-delay", "300", "--rdbcompression", "no"];
-/// How long `status` may say `live` of a cache that differs: the 5 s that a repair may take to start, and some slack.
-const LIVE_WHILE_WRONG: Duration = Duration::from_secs(8);
 
 pub struct Rig<'a> {
     pub world: &'a World,
@@ -126,7 +124,7 @@ impl Rig<'_> {
             let since = live_while_wrong.take().unwrap_or_else(Instant::now);
             live_while_wrong = (live && compared.is_err()).then_some(since);
             assert!(
-                live_while_wrong.is_none() || since.elapsed() < LIVE_WHILE_WRONG,
+                live_while_wrong.is_none() || since.elapsed() < REPAIR_TIME,
                 "{what}: {compared:?}, yet {status:?}"
             );
             compared.and(if live { Ok(()) } else { Err(format!("not all is live: {status:?}")) })

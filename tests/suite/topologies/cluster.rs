@@ -39,9 +39,10 @@ fn a_node_without_the_checkpoint_loses_the_last_writes_or_restarts_empty() {
 }
 
 #[test]
-fn the_daemon_outlives_the_node_in_its_url() {
+fn the_daemon_outlives_the_node_in_its_url_whose_replica_the_others_elect() {
     let (world, _daemon) = start(Redis::cluster(), "dev");
-    world.redis.crash_over(&world.redis.servers[0], || ());
+    world.redis.crash_and_elect(&world.redis.servers[0], || world.sql(CHANGE));
+    parts().iter().for_each(|oracle| world.converges(oracle));
     world.sql(CHANGE);
     parts().iter().for_each(|oracle| world.converges(oracle));
 }
@@ -92,15 +93,18 @@ fn a_deposed_leader_writes_nothing_when_the_global_key_shares_its_node() {
 }
 
 #[test]
-fn the_global_key_does_not_go_back_after_a_batch_that_one_node_missed() {
+fn the_global_key_the_checkpoint_and_the_events_wait_for_a_node_that_refuses_a_batch() {
     let (world, daemon) = start(Redis::cluster(), "dev");
     let node = |key: &str| world.redis.primary_of(key);
     let others = [node("global:config").port(), node("dev:walcache:state").port()];
     let id = (1..=60).find(|id| !others.contains(&node(&format!("dev:config.part.{id}")).port())).unwrap().to_string();
     let full = node(&format!("dev:config.part.{id}"));
     full.set_full(true);
-    world.sql(CHANGE);
-    daemon.logs("maxmemory");
+    world.publishes_nothing("part", || {
+        let before_commit = world.postgres.value(&format!("{CHANGE}; SELECT pg_current_wal_insert_lsn()"));
+        daemon.logs("maxmemory");
+        world.postgres.confirms(&format!("'{}'::pg_lsn <= '{before_commit}'", world.checkpoint()));
+    });
     // After a restart it is rebuilt from the rows, so it must never be ahead of them.
     assert_eq!(Some(world.global()["part"][&id].take()), world.row("part", &id));
     full.set_full(false);

@@ -40,3 +40,13 @@ fn a_wrong_sentinel_url_is_refused_without_its_passwords() {
         assert!(!outcome.stderr.contains("secret"), "{outcome:?}");
     }
 }
+
+#[test]
+fn the_sentinels_elect_a_primary_by_themselves() {
+    let (world, _daemon) = start(Redis::sentinel_set(), "");
+    let old = world.redis.primary_of("");
+    world.redis.crash_and_elect(old, || world.sql(CHANGE));
+    settles(&world);
+    world.redis.rejoin(old);
+    shows_at_once(&world, CHANGE);
+}

@@ -1,6 +1,6 @@
 //! The programs that are compared, each run as a black box.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use crate::support::{Commands, Oracle, Process, Redis, Signal, World, equal};
@@ -120,7 +120,7 @@ impl Contender for Walcache {
     }
 }
 
-/// A program in `tests/peers`.
+/// A program in `tests/peers`. It keeps its dependencies in `PEER_CACHE`, which `scripts/bench` sets.
 struct Peer {
     name: &'static str,
     needs: &'static str,
@@ -129,11 +129,7 @@ struct Peer {
 
 impl Peer {
     fn script(&self, name: &str) -> Command {
-        let default = || Path::new(env!("CARGO_TARGET_TMPDIR")).join("peers");
-        let mut command =
-            Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/peers").join(self.name).join(name));
-        command.env("PEER_CACHE", std::env::var_os("PEER_CACHE").map_or_else(default, PathBuf::from));
-        command
+        Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/peers").join(self.name).join(name))
     }
 }
 

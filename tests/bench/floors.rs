@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use crate::latency::{Probe, USUAL_RATE};
-use crate::report::Figure;
+use crate::report::{Figure, figure};
 use crate::scenarios::Size;
 use crate::support::{Commands, Oracle, Postgres, World, eventually};
 use crate::workload::{self, KEY_STEM, TABLE};
@@ -63,7 +63,10 @@ pub fn with_bare_reader<T>(world: &World, size: Size, work: impl FnOnce(&mut Pro
 fn client(name: &str) -> Command {
     let initdb = std::fs::canonicalize(Postgres::tool("initdb").get_program()).unwrap();
     let mut command = Command::new(initdb.with_file_name(name));
-    command.env_clear();
+    // Unpacked programs need the rest of the environment to find their libraries.
+    for (variable, _) in std::env::vars_os().filter(|(variable, _)| variable.as_encoded_bytes().starts_with(b"PG")) {
+        command.env_remove(variable);
+    }
     command
 }
 
@@ -77,7 +80,7 @@ fn recvlogical(world: &World, file: &str) -> Command {
 fn rate(rows: u64, work: impl FnOnce()) -> Vec<Figure> {
     let started = Instant::now();
     work();
-    vec![Figure { name: "rows/s", value: rows as f64 / started.elapsed().as_secs_f64() }]
+    vec![figure("rows/s", rows as f64 / started.elapsed().as_secs_f64())]
 }
 
 /// Through `psql`, whose cost for a row is far below that of the test's own client.
@@ -88,7 +91,7 @@ fn copy(world: &World, rows: u64, what: &str, format: &str) -> Vec<Figure> {
     let printed = String::from_utf8_lossy(&output.stdout);
     let after = |label| printed.split_once(label)?.1.split_whitespace().next()?.parse::<f64>().ok();
     assert!(after("COPY ") >= Some(rows as f64), "COPY gave too little: {output:?}");
-    vec![Figure { name: "rows/s", value: rows as f64 * 1e3 / after("Time: ").expect("psql's timing") }]
+    vec![figure("rows/s", rows as f64 * 1e3 / after("Time: ").expect("psql's timing"))]
 }
 
 /// The table's rows as transactions of `MSET` and `SADD`, packed beforehand, with two in flight.

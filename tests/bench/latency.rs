@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use postgres::{Client, Statement};
 
-use crate::report::{Figure, value};
+use crate::report::{Figure, figure, value};
 use crate::support::{Commands, DEADLINE, World};
 use crate::workload::{self, KEY_STEM, TABLE};
 
@@ -90,8 +90,8 @@ impl<'a> Probe<'a> {
         let seen_at = |id| sample.seen_at[&id].duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
         let mut delays: Vec<_> = commits.iter().map(|row| (seen_at(row.get(0)) - row.get::<_, f64>(1)) * 1e3).collect();
         delays.sort_by(f64::total_cmp);
-        let percentile = |name, percent: usize| Figure { name, value: delays[(delays.len() - 1) * percent / 100] };
-        let rate = Figure { name: "tx/s", value: delays.len() as f64 / sample.length.as_secs_f64() };
+        let percentile = |name, percent: usize| figure(name, delays[(delays.len() - 1) * percent / 100]);
+        let rate = figure("tx/s", delays.len() as f64 / sample.length.as_secs_f64());
         vec![percentile("p50 ms", 50), percentile("p99 ms", 99), rate]
     }
 
@@ -103,7 +103,7 @@ impl<'a> Probe<'a> {
             let mut figures = self.figures(&sample);
             let saturated = value(&figures, "tx/s") < Some(0.85 * rate as f64)
                 || value(&figures, "p50 ms") > Some(SATURATED_P50_MS);
-            figures.push(Figure { name: "offered tx/s", value: rate as f64 });
+            figures.push(figure("offered tx/s", rate as f64));
             steps.push(figures);
             if saturated {
                 break;

@@ -11,6 +11,10 @@ pub struct Figure {
     pub value: f64,
 }
 
+pub fn figure(name: &'static str, value: f64) -> Figure {
+    Figure { name, value }
+}
+
 pub fn value(figures: &[Figure], name: &str) -> Option<f64> {
     figures.iter().find(|figure| figure.name == name).map(|figure| figure.value)
 }
@@ -75,8 +79,8 @@ impl Section {
     }
 
     pub fn table(&self) -> Table {
-        let (mut table, columns) = (Table::new(), self.columns());
-        table.load_style(presets::ASCII_MARKDOWN).set_header([""].iter().chain(&columns));
+        let columns = self.columns();
+        let mut table = markdown_table(&[&[""], &columns[..]].concat());
         for row in &self.rows {
             table.add_row([row.name.clone()].into_iter().chain(columns.iter().map(|name| summary(row.values(name)))));
         }
@@ -93,6 +97,12 @@ impl Section {
         };
         json!({"name": self.name, "about": self.about, "rows": self.rows.iter().map(row).collect::<Vec<_>>()})
     }
+}
+
+pub fn markdown_table(header: &[&str]) -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::ASCII_MARKDOWN).set_header(header);
+    table
 }
 
 fn summary(mut values: Vec<f64>) -> String {

@@ -106,7 +106,7 @@ impl<'a> Run<'a> {
 }
 
 /// Polls at a steady pace, unlike the tests' waits, because the moment of success is a measurement.
-fn watch<T>(process: &mut Process, mut probe: impl FnMut() -> Option<T>) -> T {
+pub fn watch<T>(process: &mut Process, mut probe: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(found) = probe() {
@@ -203,7 +203,7 @@ fn latency(run: &Run) -> Vec<Figure> {
     under_load(run, |probe, process| {
         let (before, meter) = (probe.commits(), Meter::new(&run.world, process));
         let sample = probe.load(USUAL_RATE, run.size.steady);
-        let costs = meter.figures(probe.commits() - before).into_iter().filter(|figure| figure.name != "rows/s");
+        let costs = meter.costs(probe.commits() - before);
         probe.figures(&sample).into_iter().chain(costs).collect()
     })
 }

@@ -1,10 +1,10 @@
 //! What walcache aims for, as ratios of medians from one run of the benchmark.
 
-use comfy_table::{Table, presets};
+use comfy_table::Table;
 use serde::Serialize;
 
 use self::Bound::{AtLeast, AtMost};
-use crate::report::Section;
+use crate::report::{Section, markdown_table};
 
 const PEERS: &[&str] = &["node", "debezium"];
 
@@ -63,22 +63,14 @@ pub fn ratios(sections: &[Section]) -> Vec<Ratio> {
 }
 
 pub fn table(ratios: &[Ratio]) -> Table {
-    let mut table = Table::new();
-    table.load_style(presets::ASCII_MARKDOWN).set_header(["scenario", "figure", "compared", "ratio", "target", "met"]);
+    let mut table = markdown_table(&["scenario", "figure", "compared", "ratio", "target", "met"]);
     for Ratio { scenario, figure, of, to, ratio, target, met } in ratios {
         let target = match target {
             AtLeast(bound) => format!("at least {bound:.2}"),
             AtMost(bound) => format!("at most {bound:.2}"),
         };
         let met = if *met { "yes" } else { "NO" };
-        table.add_row([
-            *scenario,
-            *figure,
-            format!("{of} / {to}").as_str(),
-            format!("{ratio:.2}").as_str(),
-            target.as_str(),
-            met,
-        ]);
+        table.add_row([*scenario, *figure, &format!("{of} / {to}"), &format!("{ratio:.2}"), &target, met]);
     }
     table
 }

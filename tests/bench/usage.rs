@@ -3,15 +3,14 @@
 use std::fs::{read_dir, read_to_string};
 use std::time::Instant;
 
-use crate::report::Figure;
+use crate::report::{Figure, figure};
 use crate::support::{Process, World};
 
 /// The unit of the times in `/proc/PID/stat`.
 const TICK_SECONDS: f64 = 0.01;
 
-const CPU_FIGURES: [&str; 3] = ["own µs/row", "Postgres µs/row", "Redis µs/row"];
-
 pub struct Meter {
+    /// Of the contender, Postgres and Redis.
     pids: [Vec<u32>; 3],
     started: Instant,
     cpu_before: [Option<f64>; 3],
@@ -20,43 +19,47 @@ pub struct Meter {
 impl Meter {
     /// Starts measuring.
     pub fn new(world: &World, contender: &Process) -> Self {
-        let pids = pids(world, contender);
+        let postmaster = read_to_string(world.postgres.data_dir().join("postmaster.pid")).unwrap();
+        let redis = world.redis.servers.iter().map(|server| server.info("process_id").unwrap().parse().unwrap());
+        let pids = [vec![contender.pid()], vec![first_number(&postmaster).unwrap()], redis.collect()];
         Self { cpu_before: pids.each_ref().map(|pids| total_cpu_seconds(pids)), pids, started: Instant::now() }
     }
 
-    /// The rate and cost of `rows` since the start, and the contender's peak memory over its whole life.
+    /// The rate and cost of `rows` since the start.
     pub fn figures(&self, rows: u64) -> Vec<Figure> {
-        let rate = Figure { name: "rows/s", value: rows as f64 / self.started.elapsed().as_secs_f64() };
-        let cpu = (0..3).filter_map(|index| {
-            let seconds = total_cpu_seconds(&self.pids[index])? - self.cpu_before[index]?;
-            Some(Figure { name: CPU_FIGURES[index], value: seconds * 1e6 / rows as f64 })
-        });
-        let memory = peak_kib(self.pids[0][0]).map(|kib| Figure { name: "peak MiB", value: kib / 1024.0 });
-        [rate].into_iter().chain(cpu).chain(memory).collect()
+        let rate = figure("rows/s", rows as f64 / self.started.elapsed().as_secs_f64());
+        [rate].into_iter().chain(self.costs(rows)).collect()
+    }
+
+    /// The CPU time of `rows` since the start, and the contender's peak memory over its whole life.
+    pub fn costs(&self, rows: u64) -> Vec<Figure> {
+        let mut costs = self.cpu(["own µs/row", "Postgres µs/row", "Redis µs/row"], 1e6 / rows as f64);
+        costs.extend(peak_memory(self.pids[0][0]));
+        costs
+    }
+
+    /// The CPU seconds of the contender, Postgres and Redis since the start, times `scale`.
+    pub fn cpu(&self, names: [&'static str; 3], scale: f64) -> Vec<Figure> {
+        let seconds = |index: usize| Some(total_cpu_seconds(&self.pids[index])? - self.cpu_before[index]?);
+        (0..3).filter_map(|index| Some(figure(names[index], seconds(index)? * scale))).collect()
     }
 }
 
-/// The contender, Postgres and Redis.
-pub fn pids(world: &World, contender: &Process) -> [Vec<u32>; 3] {
-    let postmaster = read_to_string(world.postgres.data_dir().join("postmaster.pid")).unwrap();
-    let redis = world.redis.servers.iter().map(|server| server.info("process_id").unwrap().parse().unwrap());
-    [vec![contender.pid()], vec![first_number(&postmaster).unwrap()], redis.collect()]
+pub fn peak_memory(pid: u32) -> Option<Figure> {
+    let kib: f64 = first_number(read_to_string(format!("/proc/{pid}/status")).ok()?.split_once("VmHWM:")?.1)?;
+    Some(figure("peak MiB", kib / 1024.0))
 }
 
 fn first_number<T: std::str::FromStr>(text: &str) -> Option<T> {
     text.split_whitespace().next()?.parse().ok()
 }
 
-pub fn peak_kib(pid: u32) -> Option<f64> {
-    first_number(read_to_string(format!("/proc/{pid}/status")).ok()?.split_once("VmHWM:")?.1)
-}
-
-pub fn total_cpu_seconds(pids: &[u32]) -> Option<f64> {
+fn total_cpu_seconds(pids: &[u32]) -> Option<f64> {
     pids.iter().copied().map(cpu_seconds).sum()
 }
 
 /// The CPU time of a process and its children, running or ended.
-pub fn cpu_seconds(pid: u32) -> Option<f64> {
+fn cpu_seconds(pid: u32) -> Option<f64> {
     let stat = read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let ticks: Vec<f64> = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(4).flat_map(str::parse).collect();
     let [user, system, ended_user, ended_system] = ticks[..] else { return None };

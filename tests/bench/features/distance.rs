@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
 
-use super::{change_ms, figure, items, register, stalls, until_applied};
-use crate::report::Figure;
+use super::steps::{change_ms, items, register, seconds, stalls, until_applied};
+use crate::report::{Figure, figure};
 use crate::support::World;
 use crate::workload::{self, TABLE};
 
@@ -59,7 +59,7 @@ pub fn delay(world: &World, rows: u64) -> Vec<Figure> {
         let fill = until_applied(world);
         let update =
             change_ms(world, TABLE, 1, (1..=50).map(|id| format!("UPDATE item SET name = '' WHERE id = {id}")));
-        let write = super::seconds(|| workload::commit(world, rows + 1, 2 * rows, 1));
+        let write = seconds(|| workload::commit(world, rows + 1, 2 * rows, 1));
         let burst = write * 1e3 + until_applied(world);
         vec![figure("fill ms", fill), figure("update ms", update), figure("1-row tx/s", rows as f64 * 1e3 / burst)]
     })

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use super::{PATIENCE, await_live, seconds};
-use crate::report::Figure;
+use super::steps::{PATIENCE, await_live, command_ms, seconds};
+use crate::report::{Figure, figure};
 use crate::support::{Process, Signal, World, equal, eventually_within};
-use crate::usage::peak_kib;
+use crate::usage::peak_memory;
 use crate::workload::{self, TABLE, cached};
 
 /// Starts the daemon with its heap capped at 256 MiB, where `prlimit` can do that. Past the cap it would abort.
@@ -29,12 +29,9 @@ fn figures(world: &World, mut daemon: Process, rows: u64, work: impl FnOnce()) -
         });
         await_live(world, 1);
     });
-    let peak = peak_kib(daemon.pid()).map(|kib| Figure { name: "peak MiB", value: kib / 1024.0 });
-    assert!(
-        world.walcache.command(&["verify", TABLE]).output().unwrap().status.success(),
-        "Redis differs from Postgres"
-    );
-    [Figure { name: "s", value: took }].into_iter().chain(peak).collect()
+    let peak = peak_memory(daemon.pid());
+    command_ms(world, &["verify", TABLE]);
+    [figure("s", took)].into_iter().chain(peak).collect()
 }
 
 fn streaming(world: &World) -> Process {
@@ -67,6 +64,6 @@ pub fn fill(world: &World, rows: u64) -> Vec<Figure> {
     figures(world, capped(world), rows, || {
         world.register(TABLE);
         await_live(world, 1);
-        assert!(world.walcache.command(&["resync", TABLE]).output().unwrap().status.success());
+        command_ms(world, &["resync", TABLE]);
     })
 }

@@ -1,9 +1,10 @@
 //! What each read model costs.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::{PATIENCE, await_live, figure};
-use crate::report::Figure;
+use super::steps::await_live;
+use crate::report::{Figure, figure};
+use crate::scenarios::watch;
 use crate::support::World;
 use crate::workload::{self, TABLE, cached};
 
@@ -26,14 +27,9 @@ pub fn drain(_: &World, rows: u64) -> Vec<Figure> {
         await_live(&world, 1);
         daemon.terminate();
         workload::load(&world, rows, 100);
-        let (_daemon, deadline) = (world.walcache.spawn(&["run"]), Instant::now() + PATIENCE);
-        let reach = |wanted| loop {
-            match cached(&world) {
-                count if count >= wanted => return (count, Instant::now()),
-                _ => assert!(Instant::now() < deadline, "the backlog was not drained"),
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        };
+        let mut daemon = world.walcache.spawn(&["run"]);
+        let mut reach =
+            |wanted| (watch(&mut daemon, || Some(cached(&world)).filter(|&count| count >= wanted)), Instant::now());
         let ((warm, started), (_, ended)) = (reach(rows / 5), reach(rows));
         world.cli(&["verify", TABLE]).succeeds("equal");
         (rows - warm) as f64 / (ended - started).as_secs_f64()

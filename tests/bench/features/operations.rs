@@ -1,7 +1,7 @@
 //! Commands, restarts and subscribers, on the usual table.
 
-use super::{command_ms, figure, filled, full_syncs, items, median, seconds, stalls, until_applied};
-use crate::report::Figure;
+use super::steps::{command_ms, filled, full_syncs, items, seconds, stalls, until_applied};
+use crate::report::{Figure, figure, median};
 use crate::support::{Commands, Oracle, World, equal, eventually, holds};
 use crate::workload::{self, TABLE};
 

@@ -1,7 +1,7 @@
 //! Joins, and many caches at once.
 
-use super::{SAMPLES, await_live, cache, change_ms, full_syncs, median, oracle, seconds};
-use crate::report::Figure;
+use super::steps::{SAMPLES, await_live, cache, cache_tables, change_ms, full_syncs, oracle, seconds};
+use crate::report::{Figure, figure, median};
 use crate::support::{Process, World};
 
 /// Parents that all belong to one region, each with one child.
@@ -42,11 +42,11 @@ pub fn join(world: &World, parents: u64) -> Vec<Figure> {
     assert_eq!(full_syncs(world, "totals"), 1, "a move caused a full sync");
     world.compare(&totals).unwrap();
     vec![
-        Figure { name: "fill s", value: fill },
-        Figure { name: "direct ms", value: direct },
-        Figure { name: "query ms", value: query },
-        Figure { name: "move ms", value: moved },
-        Figure { name: "move / (direct + query)", value: moved / (direct + query) },
+        figure("fill s", fill),
+        figure("direct ms", direct),
+        figure("query ms", query),
+        figure("move ms", moved),
+        figure("move / (direct + query)", moved / (direct + query)),
     ]
 }
 
@@ -57,7 +57,7 @@ pub fn fan_out(world: &World, parents: u64) -> Vec<Figure> {
     cache(world, &[("parent", &placed)]);
     let took = change_ms(world, "placed", parents, (0..3).map(|n| format!("UPDATE region SET name = 'region {n}'")));
     world.compare(&placed).unwrap();
-    vec![Figure { name: "all rows ms", value: took }, Figure { name: "rows/s", value: parents as f64 * 1e3 / took }]
+    vec![figure("all rows ms", took), figure("rows/s", parents as f64 * 1e3 / took)]
 }
 
 pub fn many_caches(world: &World, count: u64) -> Vec<Figure> {
@@ -71,8 +71,7 @@ pub fn many_caches(world: &World, count: u64) -> Vec<Figure> {
         oracles.push(oracle(&format!("t{n}"), &if n % 2 == 0 { format!("SELECT * FROM t{n}") } else { joined }));
     }
     let daemon = world.run();
-    let fill =
-        seconds(|| cache(world, &oracles.iter().map(|oracle| (oracle.cache.as_str(), oracle)).collect::<Vec<_>>()));
+    let fill = seconds(|| cache_tables(world, &oracles));
     let changes =
         |table: &'static str| (1..=SAMPLES).map(move |n| format!("UPDATE {table} SET amount = {n} WHERE id = 1"));
     let (direct, joined) = (change_ms(world, "t0", 1, changes("t0")), change_ms(world, "t3", 1, changes("t3")));
@@ -83,10 +82,5 @@ pub fn many_caches(world: &World, count: u64) -> Vec<Figure> {
         await_live(world, oracles.len());
     });
     oracles.iter().take(10).for_each(|oracle| world.compare(oracle).unwrap());
-    vec![
-        Figure { name: "fill s", value: fill },
-        Figure { name: "direct ms", value: direct },
-        Figure { name: "join ms", value: joined },
-        Figure { name: "restart s", value: restart },
-    ]
+    vec![figure("fill s", fill), figure("direct ms", direct), figure("join ms", joined), figure("restart s", restart)]
 }

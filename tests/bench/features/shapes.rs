@@ -1,7 +1,7 @@
 //! Tables and changes of unusual shapes: a first fill, then one change to all of it.
 
-use super::{figure, oracle, register, stalls, until_applied};
-use crate::report::Figure;
+use super::steps::{oracle, register, seconds, stalls, until_applied};
+use crate::report::{Figure, figure};
 use crate::support::World;
 
 const ALL_ROWS: &str = "SELECT * FROM t";
@@ -18,7 +18,7 @@ fn measure(world: &World, rows: u64, columns: &str, query: &str, change: &str) -
     stalls(world, &[&oracle], || {
         register(world, "t", &oracle);
         let fill = until_applied(world);
-        let write = super::seconds(|| world.sql(change));
+        let write = seconds(|| world.sql(change));
         vec![figure("fill ms", fill), figure("write ms", write * 1e3), figure("then in Redis ms", until_applied(world))]
     })
 }

@@ -1,11 +1,11 @@
-//! The same small work, where something beside it is large, far away or idle.
+//! The same small work, where something beside it is large or idle.
 
 use std::time::Duration;
 
-use super::{SAMPLES, cache, change_ms, command_ms, figure, items, oracle, register, stalls, until_applied};
-use crate::report::Figure;
+use super::steps::{SAMPLES, cache_tables, change_ms, command_ms, items, oracle, register, stalls, until_applied};
+use crate::report::{Figure, figure};
 use crate::support::{Commands, Oracle, World};
-use crate::usage::total_cpu_seconds;
+use crate::usage::Meter;
 use crate::workload::{self, TABLE};
 
 /// Updates spread over the first `rows` rows, which take turns at making a row longer and shorter.
@@ -51,16 +51,11 @@ pub fn idle(world: &World, caches: u64) -> Vec<Figure> {
         world.sql(&format!("CREATE TABLE {cache} (id int PRIMARY KEY); INSERT INTO {cache} VALUES (1)"));
     }
     let daemon = world.run();
-    cache(world, &oracles.iter().map(|oracle| (oracle.cache.as_str(), oracle)).collect::<Vec<_>>());
+    cache_tables(world, &oracles);
     until_applied(world);
-    let pids = crate::usage::pids(world, &daemon);
-    let before = pids.each_ref().map(|pids| total_cpu_seconds(pids));
+    let meter = Meter::new(world, &daemon);
     std::thread::sleep(WATCHED);
-    let shares = ["own % of a core", "Postgres %", "Redis %"].into_iter().zip(&pids).zip(before);
-    let share = |((name, pids), before): ((_, &Vec<u32>), Option<f64>)| {
-        Some(figure(name, (total_cpu_seconds(pids)? - before?) * 100.0 / WATCHED.as_secs_f64()))
-    };
-    let figures = shares.filter_map(share).collect();
+    let figures = meter.cpu(["own % of a core", "Postgres %", "Redis %"], 100.0 / WATCHED.as_secs_f64());
     oracles.iter().take(10).for_each(|oracle| world.compare(oracle).unwrap());
     figures
 }

@@ -72,6 +72,11 @@ impl Error {
         self.code.as_deref() == Some(code)
     }
 
+    /// Redis does not offer the command, or not to this user.
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.is("NOPERM") || self.is("ERR")
+    }
+
     /// Marks an error that came while rows were read, for [`without_values`]. Any class can quote one: a cast to
     /// `regclass` raises 42P01. Only those about the server, the connection and privileges are taken not to.
     pub(crate) fn raised_by_rows(self) -> Self {

@@ -7,11 +7,12 @@
 //! | [`planning`] | follows the registry and the catalog, and tells the pump what should exist |
 //! | [`mirror`] | all caches and the next batch; only the pump changes it |
 //! | [`cache`] | one cache's pending rows and outstanding work; no I/O |
-//! | [`jobs`] | whatever is slow, in tasks that report to the pump through the [`context`] |
+//! | [`jobs`] | whatever is slow, in tasks that share a [`context`] and tell the pump of each [`event`] |
 
 mod cache;
 mod context;
 mod daemon;
+mod event;
 mod id_set;
 mod jobs;
 mod mirror;

@@ -18,7 +18,7 @@ use crate::postgres::control::Pulse;
 use crate::postgres::registry::Note;
 use crate::postgres::slot::Slot;
 use crate::settings::Config;
-use crate::store::{Batch, CacheId, Milestone, Outcome, Record, Refusals, State};
+use crate::store::{Batch, CacheId, Milestone, Outcome, Record, Refusals, RefusedName, State};
 
 /// With more lag than this, in microseconds, no cache is `live`.
 const MAX_LIVE_LAG: i64 = 3_000_000;
@@ -171,7 +171,7 @@ impl Board {
             (entry.rows, entry.since) = (rows, since);
             change.record.iter().for_each(|record| entry.record = record.clone());
             match change.milestone {
-                Some(Milestone::Dropped { .. }) => {
+                Some(Milestone::Dropped) => {
                     sheet.caches.remove(&change.space.id);
                     sheet.meters.caches.remove(&change.space.id);
                 }
@@ -209,7 +209,7 @@ impl Board {
         };
         let mut caches: Vec<_> = sheet.caches.iter().filter_map(listed).collect();
         caches.sort_by_key(|cache| cache.name == REGISTRY_CACHE);
-        let refused = |(_, name, error): &(_, String, String)| CacheStatus {
+        let refused = |RefusedName { name, error, .. }: &RefusedName| CacheStatus {
             name: name.clone(),
             error: Some(error.clone()),
             ..CacheStatus::default()
@@ -262,7 +262,11 @@ impl Board {
             records.map(|record| (record.row.clone(), note(CacheState::of(record, lagging), record.error.as_deref())));
         running
             .chain(
-                sheet.refusals.names.iter().map(|(row, _, error)| (row.clone(), note(CacheState::Error, Some(error)))),
+                sheet
+                    .refusals
+                    .names
+                    .iter()
+                    .map(|RefusedName { row, error, .. }| (row.clone(), note(CacheState::Error, Some(error)))),
             )
             .collect()
     }

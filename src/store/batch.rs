@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::keys::{CacheId, Space};
+use super::keys::CacheId;
 use super::modelled::Misfit;
 use super::rows::Rows;
+use super::space::Space;
 use super::state::{Checkpoint, Record, Refusals};
 use crate::position::Point;
 
@@ -40,8 +41,9 @@ pub(crate) struct Change {
     pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
     /// Entries to remove, unless their rows account for them by now.
     pub misfits: Vec<Misfit>,
-    /// The application's keys for versions of rows that came and went within the batch.
-    pub invalidated: HashSet<Vec<u8>>,
+    /// Further keys to delete: the application's, for versions of rows that came and went within the batch, and the
+    /// cache's own while it is being removed.
+    pub doomed: HashSet<Vec<u8>>,
     /// Write all keys of each row, whatever its JSON in Redis implies: a sync is checking them.
     pub thorough: bool,
     /// Send no row events: it is the first fill.
@@ -54,8 +56,14 @@ pub(crate) struct Change {
 pub(crate) enum Milestone {
     /// A full sync ends here. `bytes` is about the size of its result.
     Synced { announce: bool, bytes: usize },
-    /// The cache is removed, and these are the last of its keys.
-    Dropped { keys: Vec<Vec<u8>> },
+    /// The cache is removed.
+    Dropped,
+}
+
+impl Change {
+    pub fn is_drop(&self) -> bool {
+        matches!(self.milestone, Some(Milestone::Dropped))
+    }
 }
 
 /// A batch is in Redis.

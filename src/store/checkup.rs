@@ -22,6 +22,8 @@ const COMMANDS: &[(&str, usize)] = &[
     ("watch", 1), ("unwatch", 0), ("ping", 0), ("time", 0), ("info", 0),
 ];
 
+const ON_A_CLUSTER: &[(&str, usize)] = &[("asking", 0), ("client|setname", 1), ("client|list", 0), ("client|kill", 1)];
+
 /// What comes after the prefix in the keys that walcache writes. The first two are channels too.
 const FAMILIES: [&str; 5] = ["config.", "walcache:", "lookup.", "sorted.", "alias."];
 
@@ -55,7 +57,7 @@ pub(crate) async fn check(address: &Address, keys: &Keys, found: &mut Vec<Findin
     if limit > 0 && info.get("used_memory").is_some_and(|used: u64| used > limit / 10 * 9) {
         found.push(Finding::advice("Redis uses over 90% of maxmemory", "raise maxmemory, or cache less"));
     }
-    found.push(match denied(&Link::single(reader.link.home.clone(), None), keys).await? {
+    found.push(match denied(&reader.link, keys).await? {
         rules if rules.is_empty() => {
             Finding::fine("the user may use every command, key and channel that walcache needs")
         }
@@ -78,6 +80,8 @@ pub(crate) async fn check(address: &Address, keys: &Keys, found: &mut Vec<Findin
 ///
 /// Redis checks a command when it is queued. So each is sent inside a `MULTI` that is never executed.
 async fn denied(link: &Link, keys: &Keys) -> Result<Vec<String>> {
+    let commands = COMMANDS.iter().chain(if link.cluster.is_some() { ON_A_CLUSTER } else { &[] });
+    let link = &link.home;
     // What Redis says is denied, if anything is.
     let refusal = async |words: &[&str]| match link.ask::<()>(cmd(words[0]).arg(&words[1..])).await {
         Err(error) if error.code.is_none() => Err::<_, Error>(error),
@@ -92,7 +96,7 @@ async fn denied(link: &Link, keys: &Keys) -> Result<Vec<String>> {
         return Ok(rules);
     }
     let own = keys.own("");
-    for &(name, count) in COMMANDS {
+    for &(name, count) in commands {
         let words: Vec<_> = name.split('|').chain(std::iter::repeat_n(own.as_str(), count)).collect();
         rules.extend(lacks_command(&words).await?.then(|| format!("+{name}")));
     }

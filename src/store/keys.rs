@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::space::Space;
 use super::state::Record;
 use crate::error::{Error, Result};
 use crate::plan::Model;
@@ -52,22 +53,6 @@ pub(crate) struct Keys {
     pub global: Option<String>,
     /// Channels are shared by all databases of a server, so ours carry the number.
     database: i64,
-}
-
-/// Where one cache lives.
-#[derive(Clone, Debug)]
-pub(crate) struct Space {
-    pub id: CacheId,
-    /// A row's key is this and its id. A link map has none: its rows are the fields of `index`.
-    pub(super) stem: Option<String>,
-    pub(super) index: String,
-    pub(super) dead_letters: String,
-    /// A hash for the rows' JSON, and whether it is used: it is where their own keys are hashes or may expire.
-    pub(super) copies: (String, bool),
-    /// It has lookups or sorted sets, or may still have some. If not, keys with such names are not ours.
-    pub(super) has_sets: bool,
-    pub(super) prefix: String,
-    pub model: Option<Arc<Model>>,
 }
 
 /// What the keys of a cache start with, after the prefix and before its name. They are all as long.
@@ -144,7 +129,8 @@ impl Keys {
         let (dead_letters, copies) =
             (self.own(&format!("dead:{}", id.field())), self.own(&format!("rows:{}", id.field())));
         Arc::new(Space {
-            copies: (copies, has_copies),
+            copies,
+            has_copies,
             has_sets,
             prefix: self.prefix.clone(),
             id,
@@ -166,25 +152,6 @@ impl Keys {
     pub(super) fn pattern(&self, cache: Option<&str>) -> String {
         let name = cache.map(|name| format!("{name}.")).unwrap_or_default();
         format!("{}??????.{}", starting_with(&self.prefix).strip_suffix('*').unwrap_or_default(), starting_with(&name))
-    }
-}
-
-impl Space {
-    pub fn row_key(&self, id: &[u8]) -> Vec<u8> {
-        [self.stem.as_deref().unwrap_or_default().as_bytes(), id].concat()
-    }
-
-    /// The hash that has the rows' JSON, if their own keys do not.
-    pub(super) fn json_hash(&self) -> Option<&str> {
-        match (&self.stem, &self.copies) {
-            (None, _) => Some(&self.index),
-            (_, (copies, used)) => used.then_some(copies),
-        }
-    }
-
-    /// The channel of its events.
-    pub(super) fn channel(&self) -> Option<&str> {
-        self.stem.as_ref()?.strip_suffix('.')
     }
 }
 

@@ -1,31 +1,35 @@
 //! Everything that talks to Redis.
 //!
 //! A [`Batch`] goes to the [`Writer`], which turns it into one transaction on a [`connection`]. The [`Reader`] serves
-//! everyone else. [`keys`], [`rows`], [`state`] and [`document`] say what is stored, and do no I/O.
+//! everyone else. [`keys`], [`space`], [`rows`], [`state`] and [`document`] say what is stored, and do no I/O.
 
 mod batch;
 mod checkup;
 mod connection;
 mod document;
+mod erase;
 mod keys;
 mod mailbox;
 mod modelled;
 mod reader;
 mod rows;
-mod scratch;
+mod space;
 mod state;
+mod subscription;
 mod writer;
 
 pub(crate) use self::batch::{Batch, Change, Lease, Milestone, Outcome, Written};
 pub(crate) use self::checkup::check;
 pub(crate) use self::connection::address::Address;
-pub(crate) use self::keys::{CacheId, Keys, Space};
+pub(crate) use self::keys::{CacheId, Keys};
 pub(crate) use self::mailbox::{Letter, Mailbox};
 pub(crate) use self::modelled::Misfit;
-pub(crate) use self::reader::{Found, Reader};
+pub(crate) use self::reader::Reader;
+pub(crate) use self::reader::scan::Found;
 pub(crate) use self::rows::{Op, Row, Rows};
-pub(crate) use self::scratch::Subscription;
+pub(crate) use self::space::Space;
 pub use self::state::DeadLetter;
-pub(crate) use self::state::{Checkpoint, Origin, Record, Refusals, State};
+pub(crate) use self::state::{Checkpoint, Commit, Origin, Partial, Record, Refusals, RefusedName, State};
+pub(crate) use self::subscription::Subscription;
 pub(crate) use self::writer::Writer;
 pub use self::writer::events::Events;

@@ -8,7 +8,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::keys::CacheId;
-use super::writer::counts::count_field;
 use crate::error::{Error, Result};
 use crate::plan::Mode;
 
@@ -20,10 +19,24 @@ pub(super) const FORMAT: u32 = 1;
 pub(crate) struct Checkpoint {
     /// Every commit that ends at or before it is applied.
     pub lsn: Lsn,
-    /// The last commit that was streamed, and its time. Meeting it again proves that the history is the same.
-    pub last_commit: (Lsn, i64),
-    /// The commit that is being applied in pieces, and how many of its changes are done.
-    pub partial: (Lsn, u64),
+    /// The last that was streamed. Meeting it again proves that the history is the same.
+    pub last_commit: Commit,
+    pub partial: Option<Partial>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Commit {
+    pub lsn: Lsn,
+    /// Unix microseconds, on Postgres's clock.
+    pub at: i64,
+}
+
+/// A transaction that is being applied in pieces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Partial {
+    pub commit_lsn: Lsn,
+    /// How many of its first changes are done.
+    pub applied: u64,
 }
 
 /// The stream that the checkpoint is a position in.
@@ -87,10 +100,17 @@ pub(crate) struct Record {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Refusals {
-    /// The registry row's id, the name that it asked for, and why it cannot have it.
-    pub names: Vec<(String, String, String)>,
+    pub names: Vec<RefusedName>,
     /// Name and table.
     pub not_in_directus: Vec<(String, String)>,
+}
+
+/// A registry row that cannot have the name that it asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct RefusedName {
+    pub row: String,
+    pub name: String,
+    pub error: String,
 }
 
 /// The whole hash.
@@ -105,31 +125,43 @@ pub(crate) struct State {
     /// The caches that do not fit in `global:config`.
     pub left_out: Vec<String>,
     /// If the keys are spread over a cluster, the servers that hold all of the checkpoint, or `writing` if none may.
-    pub(super) nodes: String,
+    pub nodes: String,
     pub(super) global_key: Option<String>,
     pub(super) sequences: HashMap<CacheId, u64>,
     pub(super) counts: HashMap<CacheId, u64>,
     pub(super) evictions: Option<u64>,
 }
 
+impl Origin {
+    pub fn is_same_pipeline(&self, other: &Self) -> bool {
+        (&self.system, &self.database, &self.slot) == (&other.system, &other.database, &other.slot)
+    }
+}
+
 impl Checkpoint {
     pub(super) fn fields(&self) -> [(&'static str, String); 2] {
-        let Self { lsn, last_commit: (commit, time), partial: (partial, done) } = self;
-        [("lsn", lsn.to_string()), ("resume", format!("{commit} {time} {partial} {done}"))]
+        let (Commit { lsn, at }, Partial { commit_lsn, applied }) =
+            (self.last_commit, self.partial.unwrap_or_default());
+        [("lsn", self.lsn.to_string()), ("resume", format!("{lsn} {at} {commit_lsn} {applied}"))]
     }
 
     fn parse(lsn: &str, resume: &str) -> Option<Self> {
         let [commit, time, partial, done] = resume.split(' ').collect::<Vec<_>>()[..] else { return None };
         Some(Self {
             lsn: lsn.parse().ok()?,
-            last_commit: (commit.parse().ok()?, time.parse().ok()?),
-            partial: (partial.parse().ok()?, done.parse().ok()?),
+            last_commit: Commit { lsn: commit.parse().ok()?, at: time.parse().ok()? },
+            partial: Some(Partial { commit_lsn: partial.parse().ok()?, applied: done.parse().ok()? })
+                .filter(|partial| partial.applied > 0),
         })
     }
 }
 
 pub(super) fn sequence_field(id: &CacheId) -> String {
     format!("seq:{}", id.field())
+}
+
+pub(super) fn count_field(id: &CacheId) -> String {
+    format!("rows:{}", id.field())
 }
 
 pub(super) fn to_json(value: &impl Serialize) -> String {
@@ -143,10 +175,12 @@ impl State {
     }
 
     /// What cannot be read counts as missing, which leads to a full sync.
-    pub(super) fn parse(fields: &HashMap<String, String>) -> Result<Self> {
+    pub(super) fn parse(fields: HashMap<Vec<u8>, Vec<u8>>) -> Result<Self> {
         fn json<T: DeserializeOwned>(text: Option<&String>) -> Option<T> {
             serde_json::from_str(text?).ok()
         }
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
+        let fields: HashMap<_, _> = fields.into_iter().map(|(field, value)| (text(field), text(value))).collect();
         if json::<u32>(fields.get("format")).is_some_and(|format| format > FORMAT) {
             return Err(Error::session("Redis holds data from a newer walcache").fix("upgrade this one"));
         }
@@ -172,5 +206,50 @@ impl State {
             state.records.insert(id, record);
         }
         Ok(state)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(fields: &[(&str, &str)]) -> Result<State> {
+        State::parse(fields.iter().map(|&(field, value)| (field.into(), value.into())).collect())
+    }
+
+    /// Every later release must read this.
+    #[test]
+    fn format_1_opens_whole() {
+        let record = r#"{"row":"7","fingerprint":9,"revision":2,"mode":"reread","in_global":true,"alias":"m",
+            "has_copies":true,"has_sets":true,"filled":true,"needs_sync":false,"behind":true,"refresh_due":true,
+            "in_pieces":true,"read_ahead":5,"error":"e","full_syncs":3,"synced_at":4,"skipped":6,"dead_letters":1,
+            "dead_sample":[{"id":"index","reason":"r"}]}"#;
+        let origin = r#"{"system":"1","database":"app","slot":"s","publication":2,"timeline":3,"crash_epoch":"c"}"#;
+        let refusals = r#"{"names":[{"row":"8","name":"m","error":"taken"}],"not_in_directus":[["a","b"]]}"#;
+        let position = [("lsn", "0/30"), ("resume", "0/20 17 0/40 100001")];
+        let rest = [
+            ("format", "1"),
+            ("origin", origin),
+            ("refusals", refusals),
+            ("cache:m", record),
+            ("seq:cache:m", "12"),
+            ("rows:cache:m", "2"),
+        ];
+        let state = parse(&[&position[..], &rest].concat()).unwrap();
+
+        let (id, checkpoint) = (CacheId::Named("m".into()), state.checkpoint.unwrap());
+        assert_eq!(checkpoint.last_commit, Commit { lsn: Lsn(0x20), at: 17 });
+        assert_eq!(checkpoint.partial, Some(Partial { commit_lsn: Lsn(0x40), applied: 100_001 }));
+        assert_eq!(checkpoint.fields(), position.map(|(field, value)| (field, value.to_owned())));
+        let written = [to_json(&state.records[&id]), to_json(&state.origin), to_json(&state.refusals)];
+        assert_eq!(written, [record, origin, refusals].map(|json| json.replace([' ', '\n'], "")));
+        assert_eq!((state.sequences[&id], state.counts[&id]), (12, 2));
+    }
+
+    #[test]
+    fn what_cannot_be_read_leads_to_a_sync_and_a_later_format_is_refused() {
+        let state = parse(&[("lsn", "0/30"), ("resume", "?"), ("cache:m", r#"{"filled":true}"#)]).unwrap();
+        assert!(state.checkpoint.is_none() && state.records.values().all(|record| record.needs_sync));
+        assert!(parse(&[("format", "2")]).unwrap_err().to_string().contains("newer walcache"));
     }
 }

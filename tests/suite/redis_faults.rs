@@ -1,7 +1,9 @@
 //! Redis is away, full or evicting, where the outcome needs a closer look than `chaos` takes.
 
+use std::time::Duration;
+
 use crate::fixtures::{LINE, MACHINE, line, machine};
-use crate::support::{Commands, Oracle, Proxy, Redis, World, equal, eventually};
+use crate::support::{Commands, Oracle, Proxy, Redis, World, equal, eventually, holds};
 
 #[test]
 fn removing_a_cache_frees_a_full_redis() {
@@ -71,4 +73,30 @@ fn a_redis_outage_under_heavy_writes_is_caught_up_from_the_wal() {
     world.redis.start();
     world.recovers_every_mode();
     assert_eq!(world.full_syncs("machine"), syncs);
+}
+
+/// Redis checks the ACL again at `EXEC`, skips what it now denies, and applies the checkpoint.
+#[test]
+fn a_commit_that_redis_applies_in_part_is_mended_even_after_a_crash() {
+    let world = World::new();
+    let (proxy, wide) = (Proxy::to(world.redis.port()), Oracle::table("wide"));
+    world.mirror("CREATE TABLE wide AS SELECT n AS id, repeat('a', 1000) AS text FROM generate_series(1, 200) n; ALTER TABLE wide ADD PRIMARY KEY (id)", std::slice::from_ref(&wide)).terminate();
+    let daemon = world.walcache.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port())).spawn(&["run"]);
+    daemon.logs("streaming");
+    world.settles(&wide);
+
+    proxy.slow_down(Duration::from_millis(60));
+    world.sql("UPDATE wide SET text = repeat('b', 1000)");
+    let queues_events = |client: &str| client.contains(" flags=x") && client.contains(" cmd=publish");
+    eventually("the rows to be queued", || {
+        holds(world.redis.command::<String>(&["CLIENT", "LIST"]), |list| list.lines().any(queues_events))
+    });
+    world.redis.run(&["ACL", "SETUSER", "default", "-mset"]);
+    proxy.mend();
+    daemon.logs("reconnecting");
+    daemon.kill();
+
+    world.redis.run(&["ACL", "SETUSER", "default", "+mset"]);
+    let _daemon = world.run();
+    world.converges(&wide);
 }

@@ -16,9 +16,8 @@ pub(crate) struct Pending {
     pub truncated: bool,
     /// In a link map, the rows whose link values in Redis are being replaced.
     pub departed: Vec<Vec<u8>>,
-    pub dead_letters: Vec<(Vec<u8>, Option<String>)>,
     pub misfits: Vec<Misfit>,
-    pub invalidated: HashSet<Vec<u8>>,
+    pub doomed: HashSet<Vec<u8>>,
     /// A thorough sync has been at work since the last batch.
     pub thorough: bool,
     pub milestone: Option<Milestone>,

@@ -15,6 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::plan::MAX_IDS;
 use crate::position::Point;
 
+/// When more rows of one re-read fail, the query is likely at fault, and a full sync finds out.
+pub(crate) const MAX_UNREADABLE: usize = 200;
 /// Past this many bytes of ids and link values, a full sync takes over.
 const MAX_BYTES: usize = 16 << 20;
 

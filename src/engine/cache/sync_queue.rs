@@ -1,17 +1,13 @@
-//! The full syncs that one cache needs, and which ids a running one must leave alone.
-//!
-//! A sync writes a snapshot while the stream goes on. An id is *touched* when a transaction that the snapshot does
-//! not see changes it, or when a re-read that started later has written it. Every other id is the same in the snapshot
-//! as it is at the checkpoint, so writing just those puts nothing stale and nothing from the future into Redis.
+//! The full syncs that one cache needs, and when the next may start.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::engine::id_set::IdSet;
+use super::dead_letters::DeadIds;
+use super::touches::Touches;
 use crate::position::Point;
-use crate::postgres::Snapshot;
 
 /// Why a sync runs, from the least grave to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,8 +65,7 @@ impl Request {
 pub(crate) struct Briefing {
     /// The streamed transactions that the snapshot must see.
     pub xids: Vec<u32>,
-    /// Each dead letter, with its reason.
-    pub dead_letters: Vec<(Vec<u8>, String)>,
+    pub dead_letters: DeadIds,
 }
 
 pub(crate) struct Running {
@@ -78,47 +73,9 @@ pub(crate) struct Running {
     pub request: Request,
     /// Set once it is about to take its snapshot.
     pub touches: Option<Touches>,
+    /// When that was, in Unix microseconds.
+    pub began_at: i64,
     pub _task: AbortOnDropHandle<()>,
-}
-
-#[derive(Default)]
-pub(crate) struct Touches {
-    ids: IdSet,
-    snapshot: Option<Snapshot>,
-    /// Changes that came before the snapshot was known. `None` stands for every id.
-    undecided: Vec<(Option<u64>, u32)>,
-    /// Every id is touched, so the sync must start again.
-    pub void: bool,
-}
-
-impl Touches {
-    /// `xid` changed `id`, or every row.
-    pub fn changed(&mut self, id: Option<&[u8]>, xid: u32) {
-        let hash = id.map(|id| self.ids.hash(id));
-        self.note(hash, xid);
-    }
-
-    fn note(&mut self, hash: Option<u64>, xid: u32) {
-        match (&self.snapshot, hash) {
-            (None, _) if self.undecided.len() < 1_000_000 => self.undecided.push((hash, xid)),
-            (Some(snapshot), _) if snapshot.sees(xid) => {}
-            (Some(_), Some(hash)) => _ = self.ids.insert_hash(hash),
-            _ => self.void = true,
-        }
-    }
-
-    pub fn reread(&mut self, id: &[u8]) {
-        self.ids.insert(id);
-    }
-
-    pub fn decide(&mut self, snapshot: Snapshot) {
-        self.snapshot = Some(snapshot);
-        std::mem::take(&mut self.undecided).into_iter().for_each(|(hash, xid)| self.note(hash, xid));
-    }
-
-    pub fn contains(&self, id: &[u8]) -> bool {
-        self.ids.contains(id)
-    }
 }
 
 #[derive(Default)]
@@ -128,13 +85,13 @@ pub(crate) struct SyncQueue {
     pub running: Option<Running>,
     pub took: Duration,
     /// What the one before the last took.
-    pub took_before: Option<Duration>,
-    /// When the latest one, and the latest that succeeded, was about to take its snapshot, in Unix microseconds.
-    pub began_at: (i64, i64),
+    took_before: Option<Duration>,
     /// When the last one ended.
-    pub ended: Option<Instant>,
-    /// The last one was for damage.
-    pub repaired_damage: bool,
+    ended: Option<Instant>,
+    /// Why the last one that succeeded ran.
+    last_cause: Option<Cause>,
+    /// Its snapshot is from no earlier than this, in Unix microseconds.
+    pub as_of: i64,
     /// Syncs that have failed in a row.
     pub failures: u32,
     /// Transactions may be open whose changes the stream will not bring: they began before the tables were published,
@@ -143,6 +100,12 @@ pub(crate) struct SyncQueue {
 }
 
 impl SyncQueue {
+    /// For a cache that needs a sync before all else, and knows nothing of earlier ones.
+    pub fn unsynced() -> Self {
+        let wanted = Some(Request { cause: Cause::Plan, since: Some(Point::BEGINNING) });
+        Self { wanted, must_await_writers: true, ..Self::default() }
+    }
+
     pub fn request(&mut self, cause: Cause, since: Option<Point>) {
         let request = Request { cause, since };
         match &mut self.running {
@@ -180,11 +143,35 @@ impl SyncQueue {
         [waiting, self.wanted].into_iter().flatten().any(|request| !request.cause.is_routine())
     }
 
-    pub fn touches(&mut self) -> Option<&mut Touches> {
-        self.running.as_mut()?.touches.as_mut()
+    pub fn touches(&self) -> Option<&Touches> {
+        self.running.as_ref()?.touches.as_ref()
     }
 
-    pub fn note_duration(&mut self, took: Duration) {
+    /// Adds to the running sync's touches, and starts it again if that leaves it nothing to write.
+    pub fn touch(&mut self, add: impl FnOnce(&mut Touches)) {
+        if let Some(touches) = self.running.as_mut().and_then(|running| running.touches.as_mut()) {
+            add(touches);
+            if touches.void {
+                self.restart();
+            }
+        }
+    }
+
+    /// The running sync has succeeded. Gives its cause.
+    pub fn finish(&mut self) -> Option<Cause> {
+        let running = self.running.take()?;
+        (self.failures, self.must_await_writers) = (0, false);
+        (self.as_of, self.last_cause) = (running.began_at, Some(running.request.cause));
+        self.last_cause
+    }
+
+    pub fn fail(&mut self) {
+        self.restart();
+        (self.failures, self.ended) = (self.failures + 1, Some(Instant::now()));
+    }
+
+    pub fn note_end(&mut self, took: Duration) {
+        self.ended = Some(Instant::now());
         self.took_before = Some(std::mem::replace(&mut self.took, took)).filter(|before| !before.is_zero());
     }
 
@@ -196,7 +183,7 @@ impl SyncQueue {
             _ if self.failures > 0 => Duration::from_millis(125 << self.failures.min(4)).max(self.took),
             Cause::Plan | Cause::Request => Duration::ZERO,
             // As when each repair makes a Redis that is too small evict other keys.
-            Cause::Damage if self.repaired_damage => (cost * 10).max(Duration::from_millis(250)),
+            Cause::Damage if self.last_cause == Some(Cause::Damage) => (cost * 10).max(Duration::from_millis(250)),
             Cause::Damage => (cost * 3).clamp(Duration::from_millis(250), Duration::from_secs(3)),
             _ => cost * 3,
         };
@@ -210,27 +197,11 @@ mod tests {
 
     #[test]
     fn one_stalled_run_does_not_lengthen_the_rest() {
-        let ended = Instant::now();
-        let mut queue = SyncQueue { ended: Some(ended), ..SyncQueue::default() };
+        let mut queue = SyncQueue::default();
         let rests = [2, 1, 60, 1, 10, 10].map(|seconds| {
-            queue.note_duration(Duration::from_secs(seconds));
-            (queue.not_before(Cause::Change).unwrap() - ended).as_secs()
+            queue.note_end(Duration::from_secs(seconds));
+            (queue.not_before(Cause::Change).unwrap() - queue.ended.unwrap()).as_secs()
         });
         assert_eq!(rests, [6, 3, 3, 3, 3, 30]);
-    }
-
-    #[test]
-    fn only_changes_that_the_snapshot_misses_touch_an_id() {
-        let mut touches = Touches::default();
-        touches.changed(Some(b"seen"), 9);
-        touches.changed(Some(b"running"), 11);
-        touches.changed(None, 9);
-        touches.decide("10:13:11".parse().unwrap());
-        touches.changed(Some(b"seen too"), 12);
-        touches.changed(Some(b"later"), 13);
-        let touched = [&b"seen"[..], b"running", b"seen too", b"later"].map(|id| touches.contains(id));
-        assert_eq!((touched, touches.void), ([false, true, false, true], false));
-        touches.changed(None, 14);
-        assert!(touches.void);
     }
 }

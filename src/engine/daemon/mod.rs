@@ -14,7 +14,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::context::Context;
 use super::session;
-use crate::error::{Error, Result, Scope};
+use super::session::resume::Aftermath;
+use crate::error::{Result, Scope};
 use crate::observe::{Board, Phase};
 use crate::settings::Config;
 
@@ -60,10 +61,10 @@ impl Daemon {
             .with_min_delay(Duration::from_millis(25))
             .with_max_delay(Duration::from_millis(800));
         let backoff = backoff.with_jitter().without_max_times();
-        let (mut pauses, mut last) = (backoff.build(), None::<Error>);
+        let (mut pauses, mut aftermath, mut reported) = (backoff.build(), Aftermath::default(), String::new());
         loop {
             let started = Instant::now();
-            let Err(mut error) = session::run(self, last.as_ref()).await else { return Ok(()) };
+            let Err(error) = session::run(self, aftermath).await else { return Ok(()) };
             let was_streaming = self.board.is_streaming();
             if self.stop.is_cancelled() {
                 return Ok(());
@@ -73,15 +74,12 @@ impl Daemon {
             if was_streaming && started.elapsed() > Duration::from_secs(2) {
                 pauses = backoff.build();
             }
-            if was_streaming || last.as_ref().is_none_or(|last| last.to_string() != error.to_string()) {
+            if std::mem::replace(&mut reported, error.to_string()) != reported || was_streaming {
                 tracing::warn!("{error}; reconnecting");
             }
             // What was learnt about the stream holds until a session has acted on it.
-            if let Some(last) = last.filter(|last| !was_streaming && matches!(last.scope, Scope::Gap | Scope::Slot)) {
-                error.scope = if error.scope == Scope::Slot { Scope::Slot } else { last.scope };
-            }
+            aftermath = if was_streaming { Aftermath::default() } else { aftermath }.and(&error);
             self.board.set_phase(Phase::Down(error.to_string()));
-            last = Some(error);
             if timeout(pauses.next().unwrap_or_default(), self.stop.cancelled()).await.is_ok() {
                 return Ok(());
             }

@@ -8,7 +8,8 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use super::Daemon;
-use crate::engine::context::{Context, Event, abandoned};
+use crate::engine::context::{Context, abandoned};
+use crate::engine::event::Event;
 use crate::engine::mirror::barriers::{Barrier, Until};
 use crate::error::{Error, Result, Scope};
 

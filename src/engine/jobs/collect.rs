@@ -2,14 +2,11 @@
 
 use std::collections::HashMap;
 
+use crate::engine::cache::dead_letters::DUPLICATE;
 use crate::engine::id_set::IdSet;
 use crate::pgoutput::Value;
 use crate::plan::{Shape, TooLarge};
 use crate::store::{Op, Row, Rows};
-
-pub(crate) const DUPLICATE: &str = "the query returns this id more than once";
-/// Starts the reason of a row whose own re-read fails.
-pub(crate) const DATA_ERROR: &str = "reading it fails: ";
 
 /// A result that weighs less lands in one `EXEC`.
 const CHUNK_WEIGHT: usize = 512 << 10;

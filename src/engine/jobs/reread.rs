@@ -4,9 +4,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::collect::{Collector, DATA_ERROR};
-use crate::engine::cache::reread_queue::Work;
-use crate::engine::context::{Context, Event, Job, RereadReport, Traced};
+use super::collect::Collector;
+use crate::engine::cache::dead_letters::DATA_ERROR;
+use crate::engine::cache::reread_queue::{MAX_UNREADABLE, Work};
+use crate::engine::context::Context;
+use crate::engine::event::{Event, Job, RereadReport, Traced};
 use crate::error::{Result, Scope};
 use crate::plan::{Follow, KeyedQuery, MAX_IDS, Plan, id};
 use crate::postgres::pool::Worker;
@@ -15,9 +17,6 @@ use crate::store::{Row, Rows};
 
 /// How many ids or link values go into one query.
 const IDS_PER_QUERY: usize = 2000;
-
-/// When more rows of one re-read fail, the query is likely at fault, and a full sync finds out.
-pub(crate) const MAX_UNREADABLE: usize = 200;
 
 pub(crate) struct Reread {
     pub context: Arc<Context>,

@@ -1,6 +1,6 @@
 //! The full sync, which is the one repair: first fill, a changed plan, a gap, damage, a refresh and the audit.
 //!
-//! It runs beside the stream, and [`crate::engine::cache::sync_queue`] says why that is safe. Its part is the order of the steps.
+//! It runs beside the stream, and [`crate::engine::cache::touches`] says why that is safe. Its part is the order of the steps.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,10 +10,12 @@ use futures_util::FutureExt;
 use pgwire_replication::Lsn;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::collect::{Collector, DATA_ERROR, DUPLICATE};
+use super::collect::Collector;
 use super::survey;
+use crate::engine::cache::dead_letters::DeadIds;
 use crate::engine::cache::sync_queue::Cause;
-use crate::engine::context::{Context, Event, Job, SyncReport, Synced};
+use crate::engine::context::Context;
+use crate::engine::event::{Event, Job, SyncReport, Synced};
 use crate::error::Result;
 use crate::pgoutput::Decoder;
 use crate::plan::{Mode, Plan};
@@ -132,14 +134,15 @@ impl Sync {
         self.report(SyncReport::Snapshot(moment.snapshot)).await?;
         // A direct cache shows one commit, so it takes no row from the snapshot until the stream has caught up with it.
         context.stored(if plan.mode == Mode::Direct { context.control.marker().await? } else { Lsn::ZERO }).await?;
-        let had_rows = context.reader.counts(std::slice::from_ref(&self.space)).await? != [0];
+        let had_rows = context.reader.count(&self.space).await? > 0;
 
-        let dead = |wanted: &dyn Fn(&str) -> bool| -> Vec<Vec<u8>> {
-            briefing.dead_letters.iter().filter(|(_, reason)| wanted(reason)).map(|(id, _)| id.clone()).collect()
-        };
-        let unreadable = |reason: &str| plan.reread.is_some() && reason.starts_with(DATA_ERROR);
-        let mut collector = Collector::new(&plan.shape, dead(&|reason| reason == DUPLICATE));
-        let (left_out, readable) = (dead(&unreadable), dead(&|reason| !unreadable(reason)));
+        let DeadIds { unreadable, duplicates, others: mut readable } = briefing.dead_letters;
+        readable.extend_from_slice(&duplicates);
+        // Only a re-read could find out that a row which is left out has healed.
+        let (left_out, tried_again) =
+            if plan.reread.is_some() { (unreadable, Vec::new()) } else { (Vec::new(), unreadable) };
+        readable.extend(tried_again);
+        let mut collector = Collector::new(&plan.shape, duplicates);
         let mut lines = pin!(worker.copy(&plan.statements.all(&left_out), patience).await?);
         let (mut decoder, mut logged) = (Decoder::default(), Instant::now());
         while let Some(line) = read::next(&mut lines, patience).await? {

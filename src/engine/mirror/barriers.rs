@@ -3,7 +3,7 @@
 use pgwire_replication::Lsn;
 use tokio::sync::oneshot;
 
-use super::Caches;
+use super::caches::Caches;
 use crate::engine::cache::Cache;
 use crate::error::{Error, Result};
 use crate::store::Refusals;
@@ -53,8 +53,8 @@ impl Barrier {
             self.caches(caches).filter_map(|cache| Some((cache.space.id.name()?, cache.record.error.as_deref()?)));
         // Asked for by name, a cache is not at fault for another row that wants its name.
         let is_moot = matches!(self.until, Until::Applied(Some(_))) && self.caches(caches).next().is_some();
-        let refused = refusals.names.iter().filter(|(_, name, _)| !is_moot && self.concerns(Some(name)));
-        let errors = failed.chain(refused.map(|(_, name, error)| (name.as_str(), error.as_str())));
+        let refused = refusals.names.iter().filter(|refused| !is_moot && self.concerns(Some(&refused.name)));
+        let errors = failed.chain(refused.map(|refused| (refused.name.as_str(), refused.error.as_str())));
         let errors: Vec<_> = errors.map(|(name, error)| format!("the cache {name:?} is in error: {error}")).collect();
         if !errors.is_empty() {
             return Err(Error::cache(errors.join("\n")));

@@ -1,12 +1,12 @@
 //! Brings the caches in line with the latest plans.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use super::Mirror;
 use crate::engine::cache::sync_queue::Cause;
 use crate::engine::cache::{Cache, Tenure};
 use crate::engine::planning::wanted::{Plans, Readiness, Wanted, link_map_id};
-use crate::plan::{Follow, Names};
+use crate::plan::Names;
 use crate::store::CacheId;
 
 impl Mirror {
@@ -45,8 +45,9 @@ impl Mirror {
     fn install_one(&mut self, wanted: &Wanted, readiness: &Readiness) {
         let entry = self.caches.all.entry(wanted.id.clone());
         let position = entry.index();
-        let cache = entry
-            .or_insert_with(|| Cache::new(self.context.config.keys.space(wanted.id.clone()), None, BTreeMap::new()));
+        let cache = entry.or_insert_with(|| {
+            Cache::new(self.context.config.keys.space(wanted.id.clone()), Default::default(), Default::default())
+        });
         let before = (cache.record.clone(), cache.plan.is_some());
         let mut replanned = false;
         match readiness {
@@ -81,11 +82,8 @@ impl Mirror {
 
     /// Drops caches whose removal is in Redis.
     pub fn forget(&mut self, dropped: &[&CacheId]) {
-        for id in dropped {
-            self.caches.all.swap_remove(*id);
-            tracing::info!(cache = %id, "removed");
-        }
-        self.caches.dirty = (0..self.caches.all.len()).filter(|&position| self.caches.all[position].dirty).collect();
+        self.caches.remove(dropped);
+        dropped.iter().for_each(|id| tracing::info!(cache = %id, "removed"));
         self.caches.edit_where(|cache| cache.tenure == Tenure::Leaving, |_| ());
         match self.deferred.take() {
             Some(plans) => self.install(plans),
@@ -98,18 +96,6 @@ impl Mirror {
         self.context
             .board
             .set_plans(self.caches.all.iter().filter_map(|(id, cache)| Some((id, cache.plan.as_deref()?))));
-        self.dependents.clear();
-        for (position, plan) in
-            self.caches.all.values().enumerate().filter_map(|(at, cache)| Some((at, cache.plan.as_ref()?)))
-        {
-            for (number, source) in plan.sources.iter().enumerate() {
-                if let Follow::Trace(trace) = &source.follow
-                    && let Some(map) =
-                        trace.link_map.as_ref().and_then(|map| self.caches.all.get_index_of(&link_map_id(map)))
-                {
-                    self.dependents.entry(map).or_default().push((position, number));
-                }
-            }
-        }
+        self.caches.relink();
     }
 }

@@ -1,87 +1,60 @@
 //! All caches, and the batch that is being built from them.
+//!
+//! The stream's [`messages`] and other tasks' [`events`] change the caches. Before a batch is cut, it is completed
+//! with what only Redis knows ([`settle`]), and the jobs that it calls for are started ([`launch`]).
 
 pub(super) mod barriers;
-pub(super) mod deeds;
-pub(super) mod install;
+mod caches;
+mod events;
+mod install;
+mod launch;
+mod messages;
 pub(super) mod progress;
-pub(super) mod route;
+mod routes;
 pub(super) mod settle;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use indexmap::IndexMap;
-use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::barriers::{Answers, Barriers};
+use self::caches::Caches;
 use self::progress::Progress;
-use self::route::Routes;
-use super::cache::reread_queue;
-use super::cache::sync_queue;
+use self::routes::Routes;
+use super::cache::change::Scratch;
 use super::cache::sync_queue::Cause;
 use super::cache::{Cache, Tenure};
-use super::context::{Context, Event, Job, RereadReport, SyncReport};
-use super::jobs::removal;
-use super::jobs::reread::Reread;
-use super::jobs::sync::Sync;
+use super::context::Context;
 use super::planning::wanted::Plans;
-use crate::error::{Error, Result, Scope};
 use crate::observe::{Activity, Deed};
-use crate::plan::unknown_cache;
 use crate::position::{Point, now_micros};
 use crate::postgres::control::Pulse;
-use crate::store::{Batch, CacheId, Milestone, Outcome, Refusals};
-
-/// The caches, with a list of those that the next batch must look at.
-#[derive(Default)]
-pub(super) struct Caches {
-    pub all: IndexMap<CacheId, Cache>,
-    pub dirty: Vec<usize>,
-}
-
-impl Caches {
-    /// The cache at `position`, for changing it.
-    pub fn edit(&mut self, position: usize) -> &mut Cache {
-        let cache = &mut self.all[position];
-        if !std::mem::replace(&mut cache.dirty, true) {
-            self.dirty.push(position);
-        }
-        cache
-    }
-
-    pub fn edit_where(&mut self, wanted: impl Fn(&Cache) -> bool, mut change: impl FnMut(&mut Cache)) {
-        for position in 0..self.all.len() {
-            if wanted(&self.all[position]) {
-                change(self.edit(position));
-            }
-        }
-    }
-}
+use crate::store::{Batch, CacheId, Outcome, Refusals};
 
 /// Roughly how much each source has put into the batch. Each has its own allowance, so none starves another.
 #[derive(Default)]
 pub(super) struct Load {
     pub stream: usize,
     pub rereads: usize,
-    pub syncs: usize,
+    /// Full syncs and removals.
+    pub bulk: usize,
     pub holes: usize,
 }
 
 pub(super) struct Mirror {
     pub context: Arc<Context>,
     pub caches: Caches,
-    pub routes: Routes,
     pub progress: Progress,
     pub load: Load,
+    routes: Routes,
+    scratch: Scratch,
     /// The latest plans, kept while some must wait for a removal to free their name.
-    pub deferred: Option<Plans>,
-    pub refusals: Option<Refusals>,
-    /// For each link map, the caches and sources that rely on it.
-    pub dependents: HashMap<usize, Vec<(usize, usize)>>,
-    pub barriers: Barriers,
-    pub deeds: Vec<(CacheId, Deed)>,
+    deferred: Option<Plans>,
+    /// Set when they have changed since the last batch.
+    refusals: Option<Refusals>,
+    barriers: Barriers,
+    deeds: Vec<(CacheId, Deed)>,
     removal: Option<AbortOnDropHandle<()>>,
     jobs: u64,
 }
@@ -97,91 +70,9 @@ pub(super) struct Receipt {
 
 impl Mirror {
     pub fn new(context: Arc<Context>, caches: impl Iterator<Item = Cache>, progress: Progress) -> Self {
-        let mut caches =
-            Caches { all: caches.map(|cache| (cache.space.id.clone(), cache)).collect(), dirty: Vec::new() };
-        caches.edit_where(|_| true, |_| ());
-        let (routes, load, deferred, refusals, dependents, barriers, deeds, removal, jobs) = Default::default();
-        Self { context, caches, routes, progress, load, deferred, refusals, dependents, barriers, deeds, removal, jobs }
-    }
-
-    pub fn on_event(&mut self, event: Event) -> Result<()> {
-        match event {
-            Event::Plans(plans) => self.install(plans),
-            Event::Await(barrier) => self.barriers.add(barrier),
-            Event::ResetSlot(reply) => {
-                _ = reply.send(());
-                return Err(Error::new(Scope::Slot, "a new slot was asked for"));
-            }
-            Event::Reread(job, report) => {
-                if let Some(position) = self.running(&job, |cache| Some(cache.rereads.running.as_ref()?.number)) {
-                    self.load.rereads += if let RereadReport::Rows(rows, _) = &report { rows.weight() } else { 0 };
-                    self.note_reread(position, &report);
-                    self.caches.edit(position).on_reread(report);
-                }
-            }
-            Event::Sync(job, report) => {
-                let Some(position) = self.running(&job, |cache| Some(cache.syncs.running.as_ref()?.number)) else {
-                    return Ok(());
-                };
-                let ended = matches!(report, SyncReport::Ended(..));
-                self.load.syncs += match &report {
-                    SyncReport::Rows(rows) => rows.weight(),
-                    SyncReport::Misfits(misfits) => misfits.len() * 256,
-                    SyncReport::Ended(Ok(synced), _) => synced.last_rows.weight(),
-                    SyncReport::Ended(Err(_), _) => {
-                        self.context.replan.notify_one();
-                        0
-                    }
-                    _ => 0,
-                };
-                self.note_sync(position, &report);
-                self.caches.edit(position).on_sync(report, |plan| self.routes.unseen(plan), self.progress.point());
-                if ended {
-                    self.dependents
-                        .get(&position)
-                        .into_iter()
-                        .flatten()
-                        .for_each(|&(cache, _)| _ = self.caches.edit(cache));
-                }
-            }
-            Event::Purged(purged) => {
-                self.removal = None;
-                for (id, keys) in purged? {
-                    let Some(position) = self.caches.all.get_index_of(&id) else { continue };
-                    let cache = self.caches.edit(position);
-                    (cache.tenure, cache.pending.milestone) = (Tenure::Purged, Some(Milestone::Dropped { keys }));
-                }
-            }
-            Event::ForceSync(name, reply) => {
-                let named = |cache: &Cache| {
-                    cache.space.id.name().is_some_and(|own| name.as_ref().is_none_or(|name| name == own))
-                };
-                let unknown = name.as_ref().filter(|_| !self.caches.all.values().any(named));
-                _ =
-                    reply.send(unknown.map_or(Ok(()), |name| {
-                        Err(unknown_cache(name, self.caches.all.keys().filter_map(CacheId::name)))
-                    }));
-                self.caches.edit_where(named, |cache| cache.syncs.request(Cause::Request, Some(Point::BEGINNING)));
-            }
-        }
-        Ok(())
-    }
-
-    /// The position of the job's cache, if the job is the one that it is running.
-    fn running(&self, job: &Job, number: impl Fn(&Cache) -> Option<u64>) -> Option<usize> {
-        self.caches
-            .all
-            .get_full(&job.cache)
-            .filter(|(_, _, cache)| number(cache) == Some(job.number))
-            .map(|found| found.0)
-    }
-
-    /// Wants a full sync. A link map that went wrong may have misled those that rely on it, so they get one too.
-    pub fn distrust(&mut self, position: usize, cause: Cause, since: Point) {
-        self.caches.edit(position).syncs.request(cause, Some(since));
-        for &(dependent, _) in self.dependents.get(&position).into_iter().flatten() {
-            self.caches.edit(dependent).fall_back_to_sync(since);
-        }
+        let (routes, scratch, load, deferred, refusals, barriers, deeds, removal, jobs) = Default::default();
+        let caches = Caches::new(caches);
+        Self { context, caches, progress, load, routes, scratch, deferred, refusals, barriers, deeds, removal, jobs }
     }
 
     pub fn on_pulse(&mut self, pulse: &Pulse) {
@@ -213,84 +104,6 @@ impl Mirror {
     pub fn has_news(&self) -> bool {
         let position = self.progress.checkpoint.lsn;
         !self.caches.dirty.is_empty() || self.refusals.is_some() || self.barriers.any_passed(position, &self.caches)
-    }
-
-    /// Starts what the changed caches need. Gives the re-reads that are likely to be quick.
-    pub fn start_jobs(&mut self) -> Vec<Job> {
-        let mut quick = Vec::new();
-        for at in 0..self.caches.dirty.len() {
-            let position = self.caches.dirty[at];
-            self.start_sync(position);
-            quick.extend(self.start_reread(position).filter(|_| !self.caches.all[position].rereads.tardy));
-        }
-        let leaving = |cache: &Cache| cache.tenure == Tenure::Leaving;
-        if self.removal.is_none() && self.caches.dirty.iter().any(|&position| leaving(&self.caches.all[position])) {
-            let mut spaces = Vec::new();
-            self.caches.edit_where(leaving, |cache| {
-                cache.tenure = Tenure::Purging;
-                spaces.push(cache.space.clone());
-            });
-            self.removal = Some(AbortOnDropHandle::new(tokio::spawn(removal::run(self.context.clone(), spaces))));
-        }
-        quick
-    }
-
-    pub fn is_rereading(&self, job: &Job) -> bool {
-        self.running(job, |cache| Some(cache.rereads.running.as_ref()?.number)).is_some()
-    }
-
-    fn start_reread(&mut self, position: usize) -> Option<Job> {
-        let cache = &mut self.caches.all[position];
-        let queue = &mut cache.rereads;
-        let plan = cache.plan.as_ref().filter(|_| queue.running.is_none() && queue.queued.since.is_some())?.clone();
-        self.jobs += 1;
-        let job = Job { cache: cache.space.id.clone(), number: self.jobs };
-        let work = Arc::new(std::mem::take(&mut queue.queued));
-        let reread = Reread {
-            context: self.context.clone(),
-            job: job.clone(),
-            xids: self.routes.unseen(&plan),
-            fingerprint: cache.record.fingerprint,
-            work: work.clone(),
-            expected: queue.took,
-            pause: queue.refused,
-            plan,
-        };
-        let _task = AbortOnDropHandle::new(tokio::spawn(reread.run()));
-        queue.running = Some(reread_queue::Running { number: job.number, work, started: Instant::now(), _task });
-        Some(job)
-    }
-
-    fn start_sync(&mut self, position: usize) -> Option<()> {
-        let cache = &self.caches.all[position];
-        let request = cache.syncs.wanted.filter(|_| cache.syncs.running.is_none())?;
-        let plan = cache.plan.clone()?;
-        // From its snapshot on, the cache needs the old link values of every change.
-        let unready = plan
-            .link_maps()
-            .filter_map(|map| self.caches.all.get(&super::planning::wanted::link_map_id(map)))
-            .find(|map| !map.is_trusted());
-        if let Some(map) = unready {
-            let error = map.record.error.clone();
-            self.caches.all[position].record.error = error;
-            return None;
-        }
-        let cache = &mut self.caches.all[position];
-        self.jobs += 1;
-        let sync = Sync {
-            context: self.context.clone(),
-            job: Job { cache: cache.space.id.clone(), number: self.jobs },
-            space: cache.space.clone(),
-            cause: request.cause,
-            not_before: cache.syncs.not_before(request.cause),
-            expected: cache.syncs.took,
-            must_await_writers: cache.syncs.must_await_writers,
-            plan,
-        };
-        let _task = AbortOnDropHandle::new(tokio::spawn(sync.run()));
-        cache.syncs.wanted = None;
-        cache.syncs.running = Some(sync_queue::Running { number: self.jobs, request, touches: None, _task });
-        Some(())
     }
 
     pub fn cut(&mut self, housekeeping: bool) -> (Batch, Receipt) {
@@ -326,10 +139,10 @@ impl Mirror {
                 if cache.is_trusted() {
                     tracing::warn!(cache = %id, "its keys were changed or evicted in Redis; repairing");
                 }
-                self.distrust(position, Cause::Damage, Point::BEGINNING);
+                self.caches.distrust(position, Cause::Damage, Point::BEGINNING);
             }
         }
-        let dropped = batch.changes.iter().filter(|change| matches!(change.milestone, Some(Milestone::Dropped { .. })));
+        let dropped = batch.changes.iter().filter(|change| change.is_drop());
         let dropped: Vec<_> = dropped.map(|change| &change.space.id).collect();
         if !dropped.is_empty() {
             self.forget(&dropped);

@@ -7,7 +7,7 @@ use pgwire_replication::Lsn;
 use crate::error::{Error, Result, Scope};
 use crate::position::Point;
 use crate::postgres::control::Pulse;
-use crate::store::Checkpoint;
+use crate::store::{Checkpoint, Commit, Partial};
 
 pub(crate) struct Progress {
     /// What Redis will hold once the pending changes are written.
@@ -32,31 +32,44 @@ pub(crate) struct Transaction {
     /// Just before its commit.
     pub before: Point,
     changes: u64,
-    /// How many of its first changes Redis holds already.
-    applied: u64,
+    applied: Applied,
     /// How many of its changes reached a cache, and what they weigh.
     pub rows: usize,
     pub bytes: usize,
+}
+
+/// How much of a transaction Redis held when the stream began it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Applied {
+    Nothing,
+    /// So many of its first changes.
+    Part(u64),
+    /// It is the checkpoint's last commit.
+    All,
 }
 
 impl Transaction {
     /// Counts a change, and says whether it has yet to be applied.
     pub fn advance(&mut self) -> bool {
         self.changes += 1;
-        self.changes > self.applied
+        match self.applied {
+            Applied::Nothing => true,
+            Applied::Part(done) => self.changes > done,
+            Applied::All => false,
+        }
     }
 
     /// It is past the limit for one `EXEC`.
     pub fn is_oversize(&self) -> bool {
-        self.rows > 100_000 || self.bytes > 64 << 20 || (1..u64::MAX).contains(&self.applied)
+        self.rows > 100_000 || self.bytes > 64 << 20 || matches!(self.applied, Applied::Part(_))
     }
 }
 
 impl Progress {
     /// `start` is where the stream starts.
-    pub fn new(checkpoint: Checkpoint, start: Lsn, pulse: &Pulse) -> Self {
-        let unproven = start <= checkpoint.last_commit.0;
-        let mut progress = Self {
+    pub fn new(checkpoint: Checkpoint, start: Lsn) -> Self {
+        let unproven = start <= checkpoint.last_commit.lsn;
+        Self {
             checkpoint,
             as_of: 0,
             clock_offset: 0,
@@ -64,9 +77,7 @@ impl Progress {
             unproven,
             open: None,
             oldest_commit: None,
-        };
-        progress.on_pulse(pulse);
-        progress
+        }
     }
 
     pub fn point(&self) -> Point {
@@ -79,13 +90,14 @@ impl Progress {
     }
 
     pub fn in_pieces(&self) -> bool {
-        self.checkpoint.partial.1 > 0
+        self.checkpoint.partial.is_some()
     }
 
     /// The checkpoint for a batch that ends here.
     pub fn cut(&mut self) -> Checkpoint {
         if let Some(open) = &self.open {
-            self.checkpoint.partial = (open.commit_lsn, open.changes.max(open.applied));
+            let before = if let Applied::Part(done) = open.applied { done } else { 0 };
+            self.checkpoint.partial = Some(Partial { commit_lsn: open.commit_lsn, applied: open.changes.max(before) });
         }
         self.checkpoint
     }
@@ -96,16 +108,15 @@ impl Progress {
     }
 
     pub fn begin(&mut self, xid: u32, commit_lsn: Lsn, committed_at: i64) -> Result<()> {
-        let repeated = (commit_lsn, committed_at) == self.checkpoint.last_commit;
+        let repeated = self.checkpoint.last_commit == Commit { lsn: commit_lsn, at: committed_at };
         if !repeated && (self.unproven || commit_lsn < self.checkpoint.lsn) {
             return Err(other_history());
         }
         let applied = match self.checkpoint.partial {
-            _ if repeated => u64::MAX,
-            (partial, applied) if partial == commit_lsn => applied,
-            (_, 0) => 0,
-            (partial, _) if commit_lsn < partial => 0,
-            _ => return Err(other_history()),
+            _ if repeated => Applied::All,
+            Some(partial) if commit_lsn == partial.commit_lsn => Applied::Part(partial.applied),
+            Some(partial) if commit_lsn > partial.commit_lsn => return Err(other_history()),
+            _ => Applied::Nothing,
         };
         self.as_of = self.as_of.max(committed_at + self.clock_offset);
         let before = self.point();
@@ -117,10 +128,8 @@ impl Progress {
         let Some(open) = self.open.take() else { return };
         self.unproven = false;
         self.oldest_commit = self.oldest_commit.or((open.rows > 0).then_some(open.before.as_of));
-        self.checkpoint.last_commit = (open.commit_lsn, open.committed_at);
-        if self.checkpoint.partial.0 == open.commit_lsn {
-            self.checkpoint.partial = Default::default();
-        }
+        self.checkpoint.last_commit = Commit { lsn: open.commit_lsn, at: open.committed_at };
+        self.checkpoint.partial.take_if(|partial| partial.commit_lsn == open.commit_lsn);
         self.reach(end_lsn);
     }
 
@@ -128,7 +137,7 @@ impl Progress {
     pub fn on_keepalive(&mut self, wal_end: Lsn) -> Result<()> {
         match self.open {
             Some(_) => {}
-            None if self.unproven && wal_end > self.checkpoint.last_commit.0 => return Err(other_history()),
+            None if self.unproven && wal_end > self.checkpoint.last_commit.lsn => return Err(other_history()),
             None => self.reach(wal_end),
         }
         Ok(())
@@ -154,4 +163,49 @@ impl Progress {
 
 fn other_history() -> Error {
     Error::new(Scope::Gap, "Postgres's history is not the one that Redis was filled from")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LAST: Commit = Commit { lsn: Lsn(10), at: 7 };
+
+    fn resumed(partial: Option<Partial>) -> Progress {
+        Progress::new(Checkpoint { lsn: Lsn(11), last_commit: LAST, partial }, LAST.lsn)
+    }
+
+    #[test]
+    fn nothing_is_written_until_the_last_commit_has_come_again() {
+        let mut progress = resumed(None);
+        progress.begin(1, LAST.lsn, LAST.at).unwrap();
+        assert!(!progress.can_cut() && !progress.open.as_mut().unwrap().advance());
+        progress.commit(Lsn(11));
+        assert!(progress.can_cut());
+
+        let others = [
+            resumed(None).begin(1, LAST.lsn, 8),
+            resumed(None).begin(1, Lsn(20), 7),
+            resumed(None).on_keepalive(Lsn(11)),
+        ];
+        assert_eq!(others.map(|outcome| outcome.unwrap_err().scope), [Scope::Gap; 3]);
+    }
+
+    #[test]
+    fn an_oversize_transaction_goes_on_after_its_last_piece() {
+        let partial = |applied| Some(Partial { commit_lsn: Lsn(20), applied });
+        let proven = || Progress { unproven: false, ..resumed(partial(2)) };
+        assert_eq!(proven().begin(2, Lsn(21), 9).unwrap_err().scope, Scope::Gap);
+
+        let mut progress = proven();
+        progress.begin(2, Lsn(20), 9).unwrap();
+        let steps = [(); 3].map(|()| (progress.open.as_mut().unwrap().advance(), progress.cut().partial));
+        assert_eq!(steps, [(false, partial(2)), (false, partial(2)), (true, partial(3))]);
+        assert!(progress.can_cut());
+        progress.commit(Lsn(22));
+        assert_eq!(
+            progress.cut(),
+            Checkpoint { lsn: Lsn(22), last_commit: Commit { lsn: Lsn(20), at: 9 }, partial: None }
+        );
+    }
 }

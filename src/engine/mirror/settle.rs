@@ -70,8 +70,8 @@ impl Mirror {
     async fn delete_truncated(&mut self, position: usize, since: Point) -> Result<()> {
         let (reader, cache) = (&self.context.reader, &mut self.caches.all[position]);
         cache.pending.truncated = false;
-        if reader.counts(std::slice::from_ref(&cache.space)).await?.iter().any(|&count| count > MAX_TRUNCATED_ROWS) {
-            self.distrust(position, Cause::Backlog, since);
+        if reader.count(&cache.space).await? > MAX_TRUNCATED_ROWS {
+            self.caches.distrust(position, Cause::Backlog, since);
             return Ok(());
         }
         let mut ids = reader.ids(&cache.space);
@@ -99,21 +99,16 @@ impl Mirror {
         };
         let Some(rows) = rows.into_iter().map(parse).collect::<Option<Vec<_>>>() else {
             if map.is_trusted() {
-                self.distrust(position, Cause::Damage, since);
+                self.caches.distrust(position, Cause::Damage, since);
             } else {
-                self.dependents
-                    .get(&position)
-                    .into_iter()
-                    .flatten()
-                    .for_each(|&(at, _)| self.caches.edit(at).fall_back_to_sync(since));
+                self.caches.edit_dependents(position, |dependent, _| dependent.fall_back_to_sync(since));
             }
             return Ok(());
         };
         let mut link = Vec::new();
-        for &(dependent, source) in self.dependents.get(&position).into_iter().flatten() {
-            let cache = self.caches.edit(dependent);
-            let Some(plan) = cache.plan.clone().filter(|_| cache.follows()) else { continue };
-            let Follow::Trace(trace) = &plan.sources[source].follow else { continue };
+        self.caches.edit_dependents(position, |cache, source| {
+            let Some(plan) = cache.plan.clone().filter(|_| cache.follows()) else { return };
+            let Follow::Trace(trace) = &plan.sources[source].follow else { return };
             for row in &rows {
                 let values = row.iter().take(trace.link.len());
                 let values = values.map(|text| text.as_ref().map_or(Value::Null, |text| Value::Text(text.as_bytes())));
@@ -121,7 +116,7 @@ impl Mirror {
                     cache.queue(trace.lookup.as_ref().map(|_| source), &link, since);
                 }
             }
-        }
+        });
         Ok(())
     }
 }

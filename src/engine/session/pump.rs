@@ -3,15 +3,18 @@
 //! No timer decides when to write. A batch is sent as soon as Redis is free, so a lone change waits for nothing and
 //! batches grow with the load. While one is in flight the next is built, up to a limit that stops the reading.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, watch};
+use futures_util::future::OptionFuture;
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::pulse::Beat;
-use crate::engine::context::Event;
+use crate::engine::cache::Cache;
+use crate::engine::event::Event;
 use crate::engine::mirror::settle::MAX_HOLES;
 use crate::engine::mirror::{Mirror, Receipt};
 use crate::error::{Error, Result, Scope};
@@ -27,7 +30,7 @@ const GRACE: Duration = Duration::from_millis(50);
 /// The resolution of timers, and the longest that the checkpoint trails an idle stream.
 const TICK: Duration = Duration::from_millis(200);
 
-type Commit = AbortOnDropHandle<(Box<Writer>, Batch, Result<Outcome>)>;
+type InFlight = AbortOnDropHandle<(Batch, Receipt, Result<Outcome>)>;
 
 pub(crate) struct Pump {
     pub mirror: Mirror,
@@ -35,8 +38,8 @@ pub(crate) struct Pump {
     pub events: mpsc::Receiver<Event>,
     pub bulk: mpsc::Receiver<Event>,
     pub beats: watch::Receiver<Beat>,
-    /// `None` while a commit is in flight.
-    pub writer: Option<Box<Writer>>,
+    /// Locked by the commit that is in flight.
+    pub writer: Arc<Mutex<Writer>>,
     /// What Redis holds. Postgres is never told more.
     pub stored: Point,
 }
@@ -54,33 +57,32 @@ impl Pump {
     /// Runs until `stop`, or until the session fails.
     pub async fn run(mut self, stop: &CancellationToken) -> Result<()> {
         let mut decoder = Decoder::default();
-        let mut in_flight: Option<(Commit, Receipt)> = None;
+        let mut in_flight: Option<InFlight> = None;
         let mut due = Due::Housekeeping;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut stopped, mut deadline) = (std::pin::pin!(stop.cancelled()), None);
         loop {
-            if self.writer.is_some() {
+            if in_flight.is_none() {
                 if deadline
                     .is_some_and(|deadline| Instant::now() > deadline || due == Due::Nothing && self.is_at_rest())
                 {
                     return self.report(false).await;
                 } else if self.mirror.progress.can_cut() && (due > Due::Nothing || self.mirror.has_news()) {
-                    in_flight = self.flush(std::mem::take(&mut due) == Due::Housekeeping).await?;
+                    in_flight = Some(self.flush(std::mem::take(&mut due) == Due::Housekeeping).await?);
                 } else if self.mirror.load.holes >= MAX_HOLES {
                     self.mirror.fill_holes(self.stored).await?;
                 }
             }
             let (load, can_cut) = (&self.mirror.load, self.mirror.progress.can_cut());
-            let (hears_rereads, hears_syncs) =
-                (can_cut && load.rereads < BATCH_WEIGHT, can_cut && load.syncs < BATCH_WEIGHT);
+            let (hears_rereads, hears_bulk) =
+                (can_cut && load.rereads < BATCH_WEIGHT, can_cut && load.bulk < BATCH_WEIGHT);
             let reads = !self.is_full() && (deadline.is_none() || !can_cut);
             tokio::select! {
                 biased;
-                Some(done) = async { Some((&mut in_flight.as_mut()?.0).await) } => {
-                    let (writer, batch, outcome) = done.map_err(Error::session)?;
-                    let Some((_, receipt)) = in_flight.take() else { continue };
-                    (self.writer, self.stored) = (Some(writer), receipt.point);
+                Some(done) = OptionFuture::from(in_flight.as_mut()) => {
+                    let (batch, receipt, outcome) = done.map_err(Error::session)?;
+                    (in_flight, self.stored) = (None, receipt.point);
                     self.mirror.on_stored(&batch, receipt, &outcome?);
                 }
                 () = &mut stopped, if deadline.is_none() => (deadline, due) = (Some(Instant::now() + Duration::from_secs(1)), Due::Housekeeping),
@@ -96,7 +98,7 @@ impl Pump {
                     }
                 }
                 Some(event) = self.events.recv(), if hears_rereads => self.mirror.on_event(event)?,
-                Some(event) = self.bulk.recv(), if hears_syncs => self.mirror.on_event(event)?,
+                Some(event) = self.bulk.recv(), if hears_bulk => self.mirror.on_event(event)?,
                 filled = self.stream.fill(), if reads => self.consume(filled, &mut decoder).await?,
             }
         }
@@ -104,7 +106,7 @@ impl Pump {
 
     /// Whether stopping now would leave the next start nothing to sync that a moment's work could finish.
     fn is_at_rest(&self) -> bool {
-        let finishes_soon = |cache: &crate::engine::cache::Cache| cache.since().is_some() && cache.is_trusted();
+        let finishes_soon = |cache: &Cache| cache.since().is_some() && cache.is_trusted();
         !self.mirror.has_news() && !self.mirror.caches.all.values().any(finishes_soon)
     }
 
@@ -150,7 +152,7 @@ impl Pump {
         self.report(true).await
     }
 
-    async fn flush(&mut self, housekeeping: bool) -> Result<Option<(Commit, Receipt)>> {
+    async fn flush(&mut self, housekeeping: bool) -> Result<InFlight> {
         let backlog = self.mirror.load.stream >= BATCH_WEIGHT;
         self.mirror.settle(self.stored).await?;
         let mut awaited = self.mirror.start_jobs();
@@ -158,20 +160,20 @@ impl Pump {
         while !backlog && !awaited.is_empty() && self.mirror.load.rereads < BATCH_WEIGHT {
             let Ok(Some(event)) = timeout_at(deadline, self.events.recv()).await else { break };
             self.mirror.on_event(event)?;
-            awaited.retain(|job| self.mirror.is_rereading(job));
+            awaited.retain(|job| self.mirror.caches.running(job).is_some());
         }
         // What came meanwhile may need jobs of its own.
         self.mirror.start_jobs();
-        let Some(mut writer) = self.writer.take() else { return Ok(None) };
+        let mut writer = self.writer.clone().lock_owned().await;
         let (batch, receipt) = self.mirror.cut(housekeeping);
         let sent = writer.sent.clone().notified_owned();
         let commit = tokio::spawn(async move {
             let outcome = writer.commit(&batch).await;
-            (writer, batch, outcome)
+            (batch, receipt, outcome)
         });
         let commit = AbortOnDropHandle::new(commit);
         // Building the next batch first would leave Redis idle. A commit that takes longer is waiting for Redis anyway.
         _ = timeout(Duration::from_millis(2), sent).await;
-        Ok(Some((commit, receipt)))
+        Ok(commit)
     }
 }

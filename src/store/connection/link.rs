@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::{Cmd, FromRedisValue, Pipeline, Value};
+use redis::{Cmd, FromRedisValue, InfoDict, Pipeline, Value};
 
 use super::routing::Cluster;
 use super::topology::Witness;
@@ -81,6 +81,14 @@ impl Link {
 
     pub async fn ask<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         parse(self.send(&alone(command), 0).await?.pop().unwrap_or_default())
+    }
+
+    /// A section of `INFO` from the home server. It is empty if the server does not tell.
+    pub async fn info(&self, section: &str) -> Result<InfoDict> {
+        match self.ask(redis::cmd("INFO").arg(section)).await {
+            Err(error) if error.is_refusal() => Ok(InfoDict::new("")),
+            info => info,
+        }
     }
 
     pub async fn subscribe(&self, channel: &str) -> Result<()> {

@@ -10,7 +10,7 @@ impl Reader {
     /// Refuses to start beside a pipeline whose keys this one would overwrite.
     pub async fn check_neighbours(&self, state: &State, origin: &Origin, process: &str) -> Result<()> {
         if let (Some(theirs), Some(owner)) = (&state.origin, &state.owner)
-            && (&theirs.system, &theirs.database, &theirs.slot) != (&origin.system, &origin.database, &origin.slot)
+            && !theirs.is_same_pipeline(origin)
             && owner != process
             && self.is_listening(owner).await?
         {

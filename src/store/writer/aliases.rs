@@ -9,7 +9,7 @@ use crate::store::keys::{CacheId, Keys};
 use crate::store::state::{Record, State};
 
 #[derive(Default)]
-pub(crate) struct Aliases {
+pub(super) struct Aliases {
     /// The alias of each filled cache that has one.
     claims: HashMap<String, String>,
     /// The cache of each alias. `None` until the key of one that has lost its last cache is deleted.

@@ -7,20 +7,16 @@ use std::collections::{HashMap, HashSet};
 
 use super::damage::Damage;
 use crate::error::Result;
-use crate::store::batch::{Batch, Change, Milestone};
+use crate::store::batch::{Batch, Change};
 use crate::store::keys::CacheId;
 use crate::store::reader::Reader;
-use crate::store::state::State;
+use crate::store::state::{State, count_field};
 
-pub(crate) struct Counts {
+pub(super) struct Counts {
     /// The counts that are blank in Redis.
     blank: HashMap<CacheId, u64>,
     /// Each count as the last `EXEC` left it.
     last: HashMap<CacheId, u64>,
-}
-
-pub(crate) fn count_field(id: &CacheId) -> String {
-    format!("rows:{}", id.field())
 }
 
 impl Counts {
@@ -57,7 +53,7 @@ impl Counts {
 
     pub fn note(&mut self, change: &Change, count: u64) {
         self.last.insert(change.space.id.clone(), count);
-        if matches!(change.milestone, Some(Milestone::Dropped { .. })) {
+        if change.is_drop() {
             self.blank.remove(&change.space.id);
             self.last.remove(&change.space.id);
         } else if changes_count(change) {

@@ -22,7 +22,7 @@ const TWIN_PAUSE: Duration = Duration::from_secs(300);
 
 /// For each cache, whether it was damaged since the last look.
 #[derive(Clone, Default)]
-pub(crate) struct Damage(Arc<Mutex<Watched>>);
+pub(in crate::store) struct Damage(Arc<Mutex<Watched>>);
 
 #[derive(Default)]
 struct Watched {
@@ -39,19 +39,19 @@ impl Damage {
     pub async fn track(link: &Link, keys: &Keys) -> Result<bool> {
         let mut command = cmd("CLIENT");
         command.arg(&["TRACKING", "ON", "BCAST", "NOLOOP"]);
-        for start in FAMILIES
-            .map(|family| format!("{}{family}", keys.prefix))
-            .into_iter()
-            .chain(["links:", "rows:"].map(|name| keys.own(name)))
-        {
-            command.arg("PREFIX").arg(start);
-        }
-        // On a cluster `WATCH` cannot cover this key.
-        command.arg(keys.global.as_ref().filter(|_| link.cluster.is_some()).map(|key| ("PREFIX", key)));
+        let families = FAMILIES.map(|family| format!("{}{family}", keys.prefix));
+        // On a cluster `WATCH` cannot cover the global key.
+        let global = keys.global.clone().filter(|_| link.cluster.is_some());
+        let mut starts: Vec<_> =
+            families.into_iter().chain(["links:", "rows:"].map(|name| keys.own(name))).chain(global).collect();
+        // Redis refuses prefixes that overlap.
+        starts.sort();
+        starts.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
+        starts.iter().for_each(|start| _ = command.arg("PREFIX").arg(start));
         let nodes = link.nodes();
         let asking: Vec<_> = nodes.iter().map(|node| node.ask::<()>(&command)).collect();
         match futures_util::future::try_join_all(asking).await {
-            Err(error) if error.is("NOPERM") || error.is("ERR") => {
+            Err(error) if error.is_refusal() => {
                 tracing::warn!(%error, "no client tracking: only the audit will find writes by others to our keys");
                 Ok(false)
             }

@@ -2,18 +2,17 @@
 
 use redis::cmd;
 
+use super::entries::EntryWrites;
 use super::events::{Events, MAX_SNAPSHOT_BYTES};
-use super::global::stored_rows;
 use crate::error::Result;
+use crate::store::Space;
 use crate::store::batch::{Change, Milestone, Written};
 use crate::store::connection::transaction::Transaction;
-use crate::store::keys::Space;
-use crate::store::modelled::EntryWrites;
 use crate::store::reader::{PAGE, Reader};
 use crate::store::rows::{Op, Row, Rows};
 
 /// A change, less what Redis already holds.
-pub(crate) struct Difference<'a> {
+pub(super) struct Difference<'a> {
     pub change: &'a Change,
     /// Each row to write or delete, and whether readers will see that as a change.
     pub rows: Vec<(Row<'a>, bool)>,
@@ -61,7 +60,7 @@ impl<'a> Difference<'a> {
         }
         let mut snapshot = None;
         if let Some(bytes) = snapshot_bytes {
-            let count = reader.counts(std::slice::from_ref(&change.space)).await?.into_iter().sum::<u64>();
+            let count = reader.count(space).await?;
             let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
             snapshot = Some((count.saturating_add_signed(growth), rows));
         }
@@ -98,14 +97,14 @@ impl<'a> Difference<'a> {
                 }
             }
         }
-        if space.copies.1 {
+        if space.has_copies {
             for &(row, _) in &self.rows {
                 for command in space.key_commands(row) {
                     transaction.push(command).await?;
                 }
             }
         } else if self.change.thorough && milestone.is_some() {
-            transaction.push(cmd("UNLINK").arg(&space.copies.0).take()).await?;
+            transaction.push(cmd("UNLINK").arg(&space.copies).take()).await?;
         }
         self.entries.write(transaction).await?;
         for (id, reason) in dead_letters {
@@ -117,10 +116,8 @@ impl<'a> Difference<'a> {
                 )
                 .await?;
         }
-        if let Some(Milestone::Dropped { keys }) = milestone {
-            transaction
-                .push(cmd("UNLINK").arg(&[&space.index, &space.dead_letters, &space.copies.0]).arg(keys).take())
-                .await?;
+        if self.change.is_drop() {
+            transaction.push(cmd("UNLINK").arg(&[&space.index, &space.dead_letters, &space.copies]).take()).await?;
         }
         Ok(written)
     }
@@ -150,7 +147,7 @@ impl OldRows<'_> {
         let mut page = self.reader.rows_of_size(space, ids, rows.bytes() + self.largest.unwrap_or(0)).await?;
         // The format or the TTL may just have changed, and with it the place of the rows' JSON.
         if *thorough && page.contains(&None) {
-            let elsewhere = Space { copies: (space.copies.0.clone(), !space.copies.1), ..Space::clone(space) };
+            let elsewhere = Space { has_copies: !space.has_copies, ..Space::clone(space) };
             let others = self.reader.rows_of_size(&elsewhere, ids, rows.bytes()).await?;
             page = page.into_iter().zip(others).map(|(here, there)| here.or(there)).collect();
         }
@@ -170,7 +167,7 @@ impl OldRows<'_> {
 /// All of a cache's rows once `change` is written, unless they are far too many for a snapshot event.
 async fn rows_after(change: &Change, reader: &Reader) -> Result<Option<Rows>> {
     let (mut rows, mut bytes) = (Rows::default(), 0);
-    let load = stored_rows(reader, &change.space, |row| {
+    let load = reader.each_row(&change.space, |row| {
         if change.rows.get(row.id).is_none() {
             rows.put(row);
             bytes += row.json.len();

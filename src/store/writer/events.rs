@@ -7,14 +7,13 @@ use redis::{Cmd, cmd};
 use super::difference::Difference;
 use crate::error::Result;
 use crate::json::write_string;
-use crate::store::batch::{Change, Milestone};
 use crate::store::connection::transaction::Transaction;
 use crate::store::keys::Keys;
 use crate::store::rows::{Row, Rows};
 use crate::store::state::Checkpoint;
 
 /// A snapshot event has no `rows` above this size.
-pub(crate) const MAX_SNAPSHOT_BYTES: usize = 1 << 20;
+pub(super) const MAX_SNAPSHOT_BYTES: usize = 1 << 20;
 /// About how many events the stream keeps.
 const STREAM_LENGTH: usize = 100_000;
 
@@ -31,7 +30,7 @@ pub enum Events {
 
 impl Events {
     /// Adds a change's events, numbered from after `before`. Gives the last number if there were any.
-    pub(in crate::store) async fn announce(
+    pub(super) async fn announce(
         self,
         keys: &Keys,
         transaction: &mut Transaction<'_>,
@@ -39,7 +38,7 @@ impl Events {
         checkpoint: &Checkpoint,
         before: u64,
     ) -> Result<Option<u64>> {
-        let Change { space, milestone, .. } = difference.change;
+        let space = &difference.change.space;
         let (Some(name), Some(channel)) = (space.id.name(), space.channel()) else { return Ok(None) };
         let head = match self {
             Events::Off => return Ok(None),
@@ -65,7 +64,7 @@ impl Events {
         if let Some((count, rows)) = &difference.snapshot {
             transaction.push(publish(events.snapshot(*count, rows.as_ref()))).await?;
         }
-        if let Some(Milestone::Dropped { .. }) = milestone {
+        if difference.change.is_drop() {
             transaction.push(publish(events.drop())).await?;
         }
         Ok(Some(events.sequence).filter(|&after| after != before))
@@ -87,7 +86,7 @@ impl EventWriter {
     pub fn new(name: &str, checkpoint: &Checkpoint, sequence: u64) -> Self {
         let mut cache = br#"","cache":"#.to_vec();
         write_string(name.as_bytes(), &mut cache);
-        let time = jiff::Timestamp::from_microsecond(checkpoint.last_commit.1).unwrap_or_default();
+        let time = jiff::Timestamp::from_microsecond(checkpoint.last_commit.at).unwrap_or_default();
         Self {
             cache,
             position: format!(r#","lsn":"{}","seq":"#, checkpoint.lsn),

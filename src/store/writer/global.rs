@@ -5,21 +5,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use redis::cmd;
-use serde::de::IgnoredAny;
 
 use super::damage::Damage;
 use crate::error::Result;
-use crate::store::batch::{Change, Milestone};
+use crate::store::Space;
+use crate::store::batch::Change;
 use crate::store::connection::transaction::Transaction;
 use crate::store::document::{Document, Update};
-use crate::store::keys::Space;
 use crate::store::reader::Reader;
-use crate::store::rows::{Op, Row};
 use crate::store::state::State;
 
 const MAX_JSON_BYTES: usize = 64 << 20;
 
-pub(crate) struct Global {
+pub(super) struct Global {
     pub key: String,
     document: Document,
     /// The caches that ask to be in it.
@@ -29,7 +27,7 @@ pub(crate) struct Global {
     /// Entries of ours that Redis holds until the next `EXEC` is applied. They must not be taken for foreign ones.
     pub retired: Vec<String>,
     /// Redis does not hold the document as it was last sent.
-    pub diverged: bool,
+    diverged: bool,
     left_out_changed: bool,
     reader: Reader,
     damage: Damage,
@@ -40,33 +38,6 @@ struct Member {
     filled: bool,
     /// It does not fit; look again after this time.
     left_out: Option<Instant>,
-}
-
-/// Gives `visit` each row of a cache as Redis holds it, until it says to stop. A damaged row comes as a delete.
-pub(crate) async fn stored_rows(reader: &Reader, space: &Space, mut visit: impl FnMut(Row<'_>) -> bool) -> Result<()> {
-    let mut ids = reader.ids(space);
-    while let Some(page) = ids.next().await? {
-        // Few at first, in case they are large.
-        let mut rest = &page[..];
-        let mut count = 8;
-        while !rest.is_empty() {
-            let some;
-            (some, rest) = rest.split_at(count.min(rest.len()));
-            let rows = reader.rows(space, some).await?;
-            let largest = rows.iter().flatten().map(Vec::len).max().unwrap_or_default();
-            count = ((1 << 20) / (largest + 1)).max(1);
-            for (id, json) in some.iter().zip(rows) {
-                let valid = |json: &Vec<u8>| {
-                    str::from_utf8(json).is_ok_and(|json| serde_json::from_str::<IgnoredAny>(json).is_ok())
-                };
-                let json = json.filter(|json| valid(json) && str::from_utf8(id).is_ok());
-                if !visit(json.as_deref().map_or(Row::deleted(id), |json| Row { id, op: Op::Write, json })) {
-                    return Ok(());
-                }
-            }
-        }
-    }
-    Ok(())
 }
 
 impl Global {
@@ -138,7 +109,7 @@ impl Global {
         let mut fits = self.document.json_bytes() + estimate <= MAX_JSON_BYTES + estimate / 20;
         let mut wait = Duration::from_secs(1);
         if fits && filled {
-            let load = stored_rows(&self.reader, &space, |row| {
+            let load = self.reader.each_row(&space, |row| {
                 match self.document.section(&name) {
                     Some(mut section) if row.exists() => section.put(row.id, row.json),
                     _ => self.damage.report(&space.id),
@@ -183,8 +154,7 @@ impl Global {
     /// Call it before the change is written.
     pub async fn apply(&mut self, change: &Change) -> Result<()> {
         let Some(name) = change.space.id.name() else { return Ok(()) };
-        let dropped = matches!(change.milestone, Some(Milestone::Dropped { .. }));
-        if dropped || change.record.as_ref().is_some_and(|record| !record.in_global) {
+        if change.is_drop() || change.record.as_ref().is_some_and(|record| !record.in_global) {
             if let Some(member) = self.members.remove(name) {
                 self.left_out_changed |= member.left_out.is_some();
                 self.retired.extend(self.document.label(name).map(str::to_owned));

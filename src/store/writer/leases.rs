@@ -1,7 +1,6 @@
 //! What lasts only while walcache is healthy: freshness keys, and rows with a TTL.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Instant;
 
 use redis::{Cmd, Value, cmd};
@@ -11,14 +10,15 @@ use crate::error::Result;
 use crate::position::{Point, now_micros};
 use crate::store::batch::{Batch, Lease};
 use crate::store::connection::link::Link;
-use crate::store::keys::{CacheId, Keys, Space};
-use crate::store::reader::{Reader, Scan};
+use crate::store::reader::Reader;
+use crate::store::reader::scan::Scan;
+use crate::store::{CacheId, Keys, Space};
 
 /// The most rows of one cache that one round renews.
 const MAX_RENEWALS: f64 = 50_000.0;
 
 #[derive(Default)]
-pub(crate) struct Leases {
+pub(super) struct Leases {
     /// Redis's clock less ours, in microseconds, and never more than it really is.
     clock_offset: i64,
     renewals: HashMap<CacheId, Renewal>,
@@ -72,7 +72,7 @@ impl Leases {
             let first =
                 || Renewal { ids: reader.ids(space), last_round: Instant::now(), credit: 0.0, is_first_pass: true };
             let mut renewal = known.remove(&space.id).unwrap_or_else(first);
-            let count: u64 = reader.counts(std::slice::from_ref(space)).await?.into_iter().sum();
+            let count = reader.count(space).await?;
             let share = 3.0 * std::mem::replace(&mut renewal.last_round, Instant::now()).elapsed().as_secs_f64()
                 / f64::from(ttl);
             renewal.credit = if renewal.is_first_pass {
@@ -91,7 +91,7 @@ impl Leases {
 
 impl Renewal {
     /// Says whether all the rows were still there.
-    async fn advance(&mut self, space: &Arc<Space>, link: &Link, reader: &Reader) -> Result<bool> {
+    async fn advance(&mut self, space: &Space, link: &Link, reader: &Reader) -> Result<bool> {
         let mut all_there = true;
         while self.credit > 0.0 {
             let Some(ids) = self.ids.next().await? else {

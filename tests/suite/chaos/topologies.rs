@@ -36,8 +36,8 @@ const CRASH: Fault = fault("a primary dies with the last writes", Harm::Loss, |r
     rig.pause();
     redis.rejoin(primary);
 });
-/// On a cluster, what it was about to write outside the checkpoint's slot still lands, and is healed.
-const LATE_LEADER: Fault = Fault { harm: Harm::Loss, ..faults::FROZEN_LEADER };
+/// Where keys are spread, it may have frozen between two nodes.
+const LATE_LEADER: Fault = Fault { harm: Harm::Gap, ..faults::FROZEN_LEADER };
 const FLUSH: Fault = fault("a primary is flushed", Harm::Loss, |rig| victim(rig).run(&["FLUSHALL"]));
 const RESHARD: Fault = fault("a reshard", Harm::Gap, |rig| {
     let redis = &rig.world.redis;
@@ -82,7 +82,7 @@ fn on_sentinel() {
 
 #[test]
 fn on_a_cluster_with_a_hash_tag() {
-    survives(Redis::cluster(), "{dev}", &[RESHARD, NODE_FAILOVER, CRASH, FLUSH, LATE_LEADER]);
+    survives(Redis::cluster(), "{dev}", &[RESHARD, NODE_FAILOVER, CRASH, FLUSH, faults::FROZEN_LEADER]);
 }
 
 #[test]

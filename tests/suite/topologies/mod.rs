@@ -1,6 +1,7 @@
 //! Sentinel and Redis Cluster. Faults under load are in `chaos::topologies`.
 
 mod cluster;
+mod fencing;
 mod sentinel;
 
 use crate::support::{Commands, Model, Oracle, Process, Redis, World};

@@ -1,0 +1,159 @@
+//! The registrations that hold a name, each with its plan, and when that must be made anew.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::time::Instant;
+
+use crate::engine::context::Context;
+use crate::error::{Error, Result, Scope};
+use crate::plan::catalog::Oid;
+use crate::plan::{Names, Registration};
+use crate::postgres::inspect::{self, Inspected};
+use crate::postgres::marks::Marks;
+use crate::store::RefusedName;
+
+/// How often a registration that cannot be planned is tried again.
+const RETRY: Duration = Duration::from_secs(2);
+
+pub(super) struct Entries {
+    pub by_name: BTreeMap<String, Entry>,
+    /// The registry row that holds each name. At first they are those that Redis remembers.
+    holders: HashMap<String, String>,
+    /// The names of those that have an alias.
+    aliased: Vec<String>,
+}
+
+pub(super) struct Entry {
+    pub registration: Registration,
+    pub inspected: Result<Inspected>,
+    retry_at: Instant,
+    /// Rises with each new or edited row.
+    number: u64,
+}
+
+/// Which plans are made anew, beside those that failed or are new.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Replan {
+    Moved,
+    All,
+}
+
+impl Entry {
+    /// It is new, or a lock is in the way.
+    pub fn is_waiting(&self) -> bool {
+        self.inspected.as_ref().is_err_and(|error| error.scope == Scope::Busy)
+    }
+}
+
+impl Entries {
+    pub fn new(holders: HashMap<String, String>) -> Self {
+        Self { by_name: BTreeMap::new(), holders, aliased: Vec::new() }
+    }
+
+    pub fn inspected(&self) -> impl Iterator<Item = &Inspected> {
+        self.by_name.values().filter_map(|entry| entry.inspected.as_ref().ok())
+    }
+
+    /// Some have no plan, or one that is older than `marks`.
+    pub fn are_unfinished(&self, marks: &Marks) -> bool {
+        let is_current =
+            |entry: &Entry| entry.inspected.as_ref().is_ok_and(|inspected| !has_moved(inspected, marks, |_| true));
+        !self.by_name.values().all(is_current)
+    }
+
+    pub fn retry_now(&mut self) {
+        self.by_name.values_mut().for_each(|entry| entry.retry_at = entry.retry_at.min(Instant::now()));
+    }
+
+    /// Gives out the names. Gives the rows that get none, and says whether any name has lost its row.
+    pub fn assign(&mut self, registrations: &[Registration]) -> (Vec<RefusedName>, bool) {
+        let (holders, refused) = Names::assign(registrations, &self.holders);
+        let refusal =
+            |(row, error): (&Registration, _)| RefusedName { row: row.row.clone(), name: row.name.clone(), error };
+        let refused = refused.into_iter().map(refusal).collect();
+
+        let mut known = std::mem::take(&mut self.by_name);
+        let first_number = known.values().map(|entry| entry.number + 1).max().unwrap_or(0);
+        self.aliased = holders.iter().filter(|row| row.alias.is_some()).map(|row| row.name.clone()).collect();
+        self.holders = holders.iter().map(|row| (row.name.clone(), row.row.clone())).collect();
+        for (registration, number) in holders.into_iter().zip(first_number..) {
+            let entry = known.remove(&registration.name).filter(|entry| entry.registration == *registration);
+            let new = || Entry {
+                registration: registration.clone(),
+                inspected: Err(Error::busy("new")),
+                retry_at: Instant::now(),
+                number,
+            };
+            self.by_name.insert(registration.name.clone(), entry.unwrap_or_else(new));
+        }
+        (refused, !known.is_empty())
+    }
+
+    /// Plans what is new, has failed before, or rests on something that changed. Says whether any plan changed.
+    pub async fn inspect(&mut self, context: &Context, marks: &Marks, via_root: bool, replan: Replan) -> Result<bool> {
+        let is_due = |entry: &&mut Entry| match &entry.inspected {
+            Ok(inspected) => replan == Replan::All || has_moved(inspected, marks, |_| true),
+            Err(_) => entry.is_waiting() || entry.retry_at <= Instant::now(),
+        };
+        let due: Vec<_> = self.by_name.values_mut().filter(is_due).collect();
+        let attempts: Vec<_> = due.iter().map(|entry| inspect_one(context, &entry.registration, via_root)).collect();
+        let outcomes: Vec<_> = stream::iter(attempts).buffered(3).collect().await;
+        let mut changed = false;
+        for (entry, outcome) in due.into_iter().zip(outcomes) {
+            let still_holds = |old: &Inspected| {
+                replan == Replan::Moved && !has_moved(old, marks, |oid| old.plan.rests_on.contains(&oid))
+            };
+            match (&entry.inspected, outcome) {
+                (_, Err(error)) if error.scope == Scope::Session => return Err(error),
+                // What has changed does not bear on its rows. It can go on until the lock is gone.
+                (Ok(old), Err(error)) if error.scope == Scope::Busy && still_holds(old) => {}
+                (old, outcome) => {
+                    let kind = |inspected: &Result<Inspected>| inspected.as_ref().err().map(|error| error.scope);
+                    changed |= old.is_ok() || kind(old) != kind(&outcome);
+                    (entry.inspected, entry.retry_at) = (outcome, Instant::now() + RETRY);
+                }
+            }
+        }
+        Ok(changed)
+    }
+
+    /// `global:config` has no room for both an alias and a cache of that name, unless the cache has the alias too.
+    /// The row that came or was edited later gives way.
+    pub fn check_alias(&self, entry: &Entry) -> Result<()> {
+        let clashes = |with: &Registration, named: &Registration| {
+            with.alias.as_ref() == Some(&named.name) && named.alias != with.alias
+        };
+        let own = &entry.registration;
+        let by_alias = own
+            .alias
+            .as_ref()
+            .and_then(|alias| self.by_name.get(alias))
+            .filter(|other| clashes(own, &other.registration));
+        let by_name = self
+            .aliased
+            .iter()
+            .filter_map(|name| self.by_name.get(name))
+            .filter(|other| clashes(&other.registration, own));
+        match by_alias.into_iter().chain(by_name).find(|other| other.number < entry.number) {
+            Some(Entry { registration: other, .. }) => {
+                Err(Error::cache(format_args!("an alias and a name are the same in this cache and {:?}", other.name))
+                    .fix("choose another, or give both caches that alias"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Whether an object that `counts` has changed since it was inspected.
+fn has_moved(inspected: &Inspected, marks: &Marks, counts: impl Fn(Oid) -> bool) -> bool {
+    let structure = |oid| marks.get(oid).map(|mark| mark.structure);
+    inspected.marks.iter().any(|(oid, mark)| counts(*oid) && structure(oid) != Some(mark.structure))
+}
+
+async fn inspect_one(context: &Context, registration: &Registration, via_root: bool) -> Result<Inspected> {
+    let worker = context.catalog.lease().await?;
+    let inspected = inspect::inspect(&worker, &context.config, registration, via_root).await;
+    worker.finish(inspected).await
+}

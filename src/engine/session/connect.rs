@@ -1,0 +1,143 @@
+//! Makes sure of the registry, the publication and the slot, claims Redis, and starts the stream, in that order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pgwire_replication::Lsn;
+
+use super::resume::{Aftermath, Present};
+use crate::engine::cache::Cache;
+use crate::engine::cache::dead_letters::DeadLetters;
+use crate::engine::context::Context;
+use crate::engine::daemon::Daemon;
+use crate::engine::mirror::Mirror;
+use crate::engine::mirror::progress::Progress;
+use crate::engine::planning::Planner;
+use crate::error::{Error, Result, Scope};
+use crate::observe::Phase;
+use crate::postgres::control::session_name;
+use crate::postgres::pool::Worker;
+use crate::postgres::{Stream, publication, registry, slot};
+use crate::store::{Checkpoint, Commit, Origin, State, Writer};
+
+pub(super) async fn connect(
+    daemon: &Daemon,
+    context: &Arc<Context>,
+    after: Aftermath,
+) -> Result<(Stream, Writer, Mirror, Planner)> {
+    let Context { config, control, reader, board, .. } = &**context;
+    let (mut stream, identity) = Stream::connect(&config.postgres, &session_name(&config.slot, "stream")).await?;
+    let mut origin = Origin {
+        system: identity.system_id,
+        database: config.postgres.database().to_owned(),
+        slot: config.slot.clone(),
+        publication: 0,
+        timeline: identity.timeline,
+        crash_epoch: control.crash_epoch().await?,
+    };
+    let found = reader.state().await?;
+    reader.check_neighbours(&found, &origin, &daemon.process).await?;
+    board.load(&found, reader.is_atomic());
+    let worker = context.catalog.lease().await?;
+    let prepared = prepare_registry(daemon, context, &worker, &found, after).await;
+    worker.finish(prepared).await?;
+    // Before the slot, or decoding would fail.
+    let publication = publication::find_or_create(control.client(), config).await?;
+    origin.publication = publication.generation;
+    daemon.await_mailbox().await;
+    let (mut writer, mut state) = Writer::claim(&config.redis, reader.clone(), config.events, &daemon.process).await?;
+    writer.set_origin(&origin);
+
+    let confirmed = working_slot(context, &mut stream).await?;
+    let now = control.pulse().await?;
+    let present =
+        Present { origin, nodes: writer.nodes.clone(), confirmed, flushed: now.flushed, remedy: after.remedy };
+    let checkpoint = match present.resume(&mut state) {
+        Ok(checkpoint) => checkpoint,
+        Err(reason) => {
+            if !state.records.is_empty() {
+                tracing::warn!("cannot resume, as {reason}; every cache gets a full sync");
+            }
+            // Past whatever caused the gap, also if that commit was not flushed yet.
+            Checkpoint {
+                lsn: control.marker().await?,
+                last_commit: Commit { lsn: Lsn::ZERO, at: now.at },
+                partial: None,
+            }
+        }
+    };
+    let start = present.start(&checkpoint);
+
+    let mut planner = Planner::new(context.clone(), publication, &state);
+    let plans = planner.look().await?;
+    let mut mirror =
+        Mirror::new(context.clone(), stored_caches(context, state).await?, Progress::new(checkpoint, start));
+    mirror.on_pulse(&now);
+    plans.into_iter().for_each(|plans| mirror.install(plans));
+
+    stream.start(&config.slot, &config.publication, start).await.map_err(|error| match error.scope {
+        Scope::Cache => Error::new(Scope::Slot, error),
+        _ => error,
+    })?;
+    // Only now can nobody else move the slot.
+    let slot = slot::find(control.client(), &config.slot).await?;
+    if slot.and_then(|slot| slot.confirmed) > Some(start) {
+        return Err(Error::busy("someone else has advanced the slot"));
+    }
+    board.on_pulse(&now, slot);
+    board.set_phase(Phase::Connected);
+    tracing::info!(postgres = %config.postgres, redis = %config.redis, slot = config.slot, lsn = %checkpoint.lsn, "streaming");
+    Ok((stream, writer, mirror, planner))
+}
+
+async fn stored_caches(context: &Context, state: State) -> Result<impl Iterator<Item = Cache> + use<>> {
+    let spaces: Vec<_> =
+        state.records.iter().map(|(id, record)| context.config.keys.stored_space(id.clone(), record)).collect();
+    let dead_letters = context.reader.dead_letters(&spaces).await?.into_iter().map(DeadLetters::resume);
+    let caches = spaces.into_iter().zip(state.records.into_values()).zip(dead_letters);
+    Ok(caches.map(|((space, record), dead_letters)| Cache::new(space, record, dead_letters)))
+}
+
+async fn prepare_registry(
+    daemon: &Daemon,
+    context: &Context,
+    worker: &Worker,
+    state: &State,
+    after: Aftermath,
+) -> Result<()> {
+    // Later on, a missing registry is more likely a migration at work, and an empty one would remove every cache.
+    if !daemon.board.has_connected() {
+        registry::create_if_missing(worker, &context.config).await?;
+    }
+    // A full Redis refuses every transaction, so removing a cache must not wait for one.
+    if after.redis_is_full {
+        let registered = registry::read(worker, &context.config).await?.registrations;
+        let removed = state
+            .records
+            .keys()
+            .filter(|id| id.name().is_some_and(|name| registered.iter().all(|row| row.name != name)));
+        let spaces: Vec<_> =
+            removed.map(|id| context.config.keys.stored_space(id.clone(), &state.records[id])).collect();
+        context.reader.purge(&spaces).await?;
+    }
+    Ok(())
+}
+
+/// Makes sure of a slot that works. Gives its confirmed position if it was there before.
+async fn working_slot(context: &Context, stream: &mut Stream) -> Result<Option<Lsn>> {
+    let (client, name) = (context.control.client(), &context.config.slot);
+    match slot::find(client, name).await? {
+        Some(slot) if slot.confirmed.is_some() => return Ok(slot.confirmed),
+        Some(_) => slot::remove(client, name).await?,
+        None => {}
+    }
+    let mut creating = std::pin::pin!(slot::create(stream, &context.config));
+    if let Ok(created) = tokio::time::timeout(Duration::from_secs(2), &mut creating).await {
+        return created.map(|()| None);
+    }
+    let notice =
+        "Postgres creates the slot only when its open transactions have ended; see backend_xid in pg_stat_activity";
+    tracing::warn!("{notice}");
+    context.board.set_phase(Phase::Down(notice.into()));
+    creating.await.map(|()| None)
+}

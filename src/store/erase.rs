@@ -1,0 +1,43 @@
+//! The only writes that are not the [`Writer`](super::Writer)'s: deletes outside any transaction, while none runs.
+
+use std::sync::Arc;
+
+use redis::cmd;
+
+use super::connection::link::parse;
+use super::keys::starting_with;
+use super::state::sequence_field;
+use super::{Found, Reader, Space};
+use crate::error::Result;
+
+impl Reader {
+    /// Deletes the keys of some caches. It works when Redis is full and refuses every transaction.
+    pub async fn purge(&self, spaces: &[Arc<Space>]) -> Result<()> {
+        for space in spaces {
+            // Without this field the cache counts as incomplete, should it be registered again.
+            self.link.ask::<()>(cmd("HDEL").arg(self.keys.state()).arg(sequence_field(&space.id))).await?;
+            self.unlink(space.listings().into()).await?;
+        }
+        let mut keys = self.cache_keys(spaces);
+        while let Some(page) = keys.next().await? {
+            self.unlink(page.into_iter().flat_map(Found::into_keys).collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the rows and the bookkeeping of the whole pipeline.
+    pub async fn erase(&self) -> Result<()> {
+        for start in [self.keys.rows(), self.keys.own("")] {
+            let mut keys = self.keys_like(starting_with(&start));
+            while let Some(page) = keys.next().await? {
+                self.unlink(page).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn unlink(&self, keys: Vec<Vec<u8>>) -> Result<()> {
+        let command = (!keys.is_empty()).then(|| cmd("UNLINK").arg(keys).take());
+        self.each(command, 0).await?.into_iter().try_for_each(parse)
+    }
+}

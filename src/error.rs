@@ -62,7 +62,9 @@ impl Error {
             (_, "55P03" | "55006" | "53300" | "57P03") | (Some("40"), _) => Scope::Busy,
             // A subquery with several rows, a data exception, a failed domain check, `RAISE` in a function.
             (Some("21" | "22" | "23" | "P0"), _) => Scope::Row,
-            (_, "57P01" | "57P02" | "57P04" | "57P05" | "25P03") | (Some("08" | "28" | "3D"), _) => Scope::Session,
+            (_, "57P01" | "57P02" | "57P04" | "57P05" | "25P03" | "25P04") | (Some("08" | "28" | "3D"), _) => {
+                Scope::Session
+            }
             _ => Scope::Cache,
         };
         Self { code: Some(code.to_owned()), ..Self::new(scope, message) }

@@ -17,8 +17,8 @@ use crate::store::{Address, Events, Keys};
 const LOCAL_REDIS: &str = "redis://127.0.0.1:6379";
 const REGISTRY: &str = "public.kv_cache_table";
 const GLOBAL_KEY: &str = "global:config";
-/// About one WAL file. With less, ordinary traffic would cost the slot, and a full sync, again and again.
-const MIN_RETAINED_WAL: u64 = 16_000_000;
+/// Less is surely a size without its unit, and would cost the slot, and a full sync, again and again.
+const MIN_RETAINED_WAL: u64 = 64_000;
 
 /// The settings of one pipeline. Each is a flag and an environment variable.
 #[derive(Clone, clap::Args)]
@@ -178,7 +178,7 @@ impl Config {
         if settings.max_retained_wal < MIN_RETAINED_WAL {
             let size = ByteSize(settings.max_retained_wal);
             return Err(Error::session(format_args!("with --max-retained-wal at {size}, the slot would never last"))
-                .fix("give at least 16MB, with its unit, such as 10GB"));
+                .fix("give a size with its unit, such as 10GB, of at least 64kB"));
         }
         // A program that embeds walcache sets these without the parser.
         let checked =

@@ -114,10 +114,6 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     let plan = inspect::inspect(&worker, config, &registration, via_root).await?.plan;
     checkup::may_run(&worker, config, &plan).await?;
     let unpublished = checkup::unpublished(&worker, config, publication.as_ref(), &plan).await?;
-    // Ours is another matter: a table that is added to it before the row is there would be dropped from it again.
-    if let Some(problem) = unpublished.first().filter(|_| publication.is_some_and(|found| !found.ours)) {
-        return Err(problem.clone());
-    }
     registry::create_if_missing(&worker, config).await?;
     registry::insert(&worker, config, row).await?;
 

@@ -9,14 +9,14 @@ use crate::fixtures::{LINE, MACHINE, machine};
 use crate::support::{Port, Process, Signal, Walcache, World, holds};
 
 #[test]
-fn add_refuses_a_table_that_someone_elses_publication_omits() {
+fn add_fails_on_a_table_that_someone_elses_publication_omits_and_its_fix_is_enough() {
     let world = World::new().with("WALCACHE_PUBLICATION", "theirs");
     world.sql(&format!("{MACHINE} {LINE} CREATE PUBLICATION theirs FOR TABLE line"));
     world.cli(&["add", "line"]).succeeds("Added");
-    let refusal = world.cli(&["add", "machine"]).refuses(1, "omits").stderr;
-    assert_eq!(world.postgres.value("SELECT string_agg(table_name, ' ') FROM kv_cache_table"), "line");
-    world.sql(refusal.split_once("Fix: ").unwrap().1);
-    world.cli(&["add", "machine"]).succeeds("Added");
+    let added = world.cli(&["add", "machine"]).reports(1, "omits").stdout;
+    world.sql(added.split_once("Fix: ").unwrap().1);
+    let _daemon = world.run();
+    world.settles(&machine());
 }
 
 #[test]

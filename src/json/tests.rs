@@ -18,6 +18,23 @@ fn node(base_type: &Type) -> Encoding {
 }
 
 #[test]
+fn values_become_what_to_json_gives() {
+    let scalar = |base_type: Type| Encoding::scalar(base_type.oid(), Style::Postgres);
+    let array = |element, delimiter| Encoding::array(scalar(element), delimiter);
+    for (encoding, text, expected) in [
+        (array(Type::BOOL, b','), "[0:1][1:1]={{t},{f}}", "[[true],[false]]"),
+        (array(Type::TEXT, b','), r#"{"a,}","\"b\\","NULL",NULL,""}"#, r#"["a,}","\"b\\","NULL",null,""]"#),
+        (array(Type::JSONB, b','), r#"{"{\"a\": 1}",2}"#, r#"[{"a": 1},2]"#),
+        (array(Type::BOX, b';'), "{(1,1),(0,0);NULL}", r#"["(1,1),(0,0)",null]"#),
+        (array(Type::INT2_VECTOR, b','), r#"{"1 2",""}"#, "[[1,2],[]]"),
+        (scalar(Type::OID_VECTOR), "1 2", r#"["1","2"]"#),
+        (scalar(Type::TIMESTAMPTZ), "0044-03-15 03:04:05.25+00 BC", r#""0044-03-15T03:04:05.25+00:00 BC""#),
+    ] {
+        assert_eq!(json(&encoding, text), expected);
+    }
+}
+
+#[test]
 fn node_style_quotes_only_numbers_that_javascript_would_round() {
     assert_eq!(json(&node(&Type::INT8), "9007199254740993"), r#""9007199254740993""#);
     assert_eq!(json(&Encoding::array(node(&Type::NUMERIC), b','), "{1.50,NULL,NaN}"), r#"["1.50",null,"NaN"]"#);

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::{Document, Update};
+use super::{Document, Rows, Update};
 use crate::json::members;
 
 /// A document, and the string that Redis would hold for it.
@@ -251,6 +251,37 @@ fn small_caches_grow_and_appear_beside_a_large_one_at_their_own_cost() {
     stored.assert_current();
     assert!(stored.rewrites < 10, "{} rewrites", stored.rewrites);
     assert!(stored.sent_bytes < 20 * 20_000 * 200, "{} bytes sent", stored.sent_bytes);
+}
+
+#[test]
+fn the_last_section_grows_in_place_and_another_moves_once() {
+    let mut stored = Stored::with_caches([("a".into(), 100), ("b".into(), 2000)]);
+    for (cache, ids) in [("b", 2000..4000), ("a", 100..140)] {
+        stored.sent_bytes = 0;
+        for id in ids.clone() {
+            stored.put(cache, id, 200);
+            assert_eq!(stored.settle(), Update::Patch);
+        }
+        assert!(stored.sent_bytes < ids.len() * 450 + 70_000, "{} bytes sent for {cache}", stored.sent_bytes);
+    }
+    stored.assert_current();
+}
+
+#[test]
+fn changes_to_neighbours_are_one_patch_in_any_order() {
+    let mut stored = Stored::with_caches([("a".into(), 1000)]);
+    [7, 5, 6, 500].into_iter().for_each(|id| stored.put("a", id, 199));
+    assert_eq!((stored.settle(), stored.document.patches().count()), (Update::Patch, 2));
+}
+
+#[test]
+fn edits_between_two_settles_take_bounded_memory() {
+    let mut rows = Rows::default();
+    for id in 0..5000 {
+        rows.put(format!("\"{}\"", id + 10).as_bytes(), b"1");
+        rows.delete(format!("\"{id}\"").as_bytes());
+    }
+    assert!(rows.bytes().len() < 1200 && rows.take_changes().count() < 80);
 }
 
 #[test]

@@ -5,6 +5,8 @@ use std::fmt::Display;
 
 use tokio_postgres::error::DbError;
 
+use crate::plan::did_you_mean;
+
 /// The result of anything that walcache does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -53,6 +55,11 @@ impl Error {
 
     pub(crate) fn session(message: impl Display) -> Self {
         Self::new(Scope::Session, message)
+    }
+
+    pub(crate) fn unknown_cache<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let fix = did_you_mean(typed, known).unwrap_or_else(|| "`walcache status` lists them".into());
+        Self::cache(format_args!("no cache is named {:?}", typed.trim())).fix(fix)
     }
 
     /// An error that Postgres reported.

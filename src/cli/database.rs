@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::plan::{Names, Plan, Registration, unknown_cache};
+use crate::error::{Error, Result};
+use crate::plan::{Names, Plan, Registration};
 use crate::postgres::inspect;
 use crate::postgres::pool::Pool;
 use crate::postgres::publication::{self, Publication};
@@ -32,7 +32,7 @@ impl Database {
         let rows = &self.registry.registrations;
         rows.iter()
             .find(|row| row.name == name.trim())
-            .ok_or_else(|| unknown_cache(name, rows.iter().map(|row| row.name.as_str())))
+            .ok_or_else(|| Error::unknown_cache(name, rows.iter().map(|row| row.name.as_str())))
     }
 
     /// The rows that hold their names, or just the one that holds `name`.

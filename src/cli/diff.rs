@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Verdict, listing, say};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::json;
-use crate::plan::unknown_cache;
 use crate::settings::Config;
 use crate::store::{CacheId, Reader, Space};
 
@@ -31,8 +30,10 @@ pub(super) async fn run(config: &Config, args: &Args) -> Result<Verdict> {
     let state = reader.state().await?;
     let space = |name: &str| {
         let id = CacheId::Named(name.into());
-        let record =
-            state.records.get(&id).ok_or_else(|| unknown_cache(name, state.records.keys().filter_map(CacheId::name)));
+        let record = state
+            .records
+            .get(&id)
+            .ok_or_else(|| Error::unknown_cache(name, state.records.keys().filter_map(CacheId::name)));
         record.map(|record| config.keys.stored_space(id.clone(), record))
     };
     let (a, b) = (args.a.trim(), args.b.trim());

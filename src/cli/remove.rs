@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::database::Database;
 use super::{Verdict, say};
 use crate::error::{Error, Result};
-use crate::plan::{REGISTRY_CACHE, unknown_cache};
+use crate::plan::REGISTRY_CACHE;
 use crate::postgres::registry;
 use crate::settings::Config;
 
@@ -20,7 +20,12 @@ pub(super) async fn run(config: &Arc<Config>, args: &Args) -> Result<Verdict> {
     let (database, name) = (Database::open(config).await?, args.cache.trim());
     match registry::delete(&*database.pool.lease().await?, config, &database.registry, name).await? {
         0 if name == REGISTRY_CACHE => return Err(Error::cache("the registry's own cache cannot be removed")),
-        0 => return Err(unknown_cache(name, database.registry.registrations.iter().map(|row| row.name.as_str()))),
+        0 => {
+            return Err(Error::unknown_cache(
+                name,
+                database.registry.registrations.iter().map(|row| row.name.as_str()),
+            ));
+        }
         1 => say(format_args!("Removed the cache {}.", name.escape_debug())),
         rows => say(format_args!("Removed the cache {}, which {rows} rows asked for.", name.escape_debug())),
     }

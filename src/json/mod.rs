@@ -10,7 +10,7 @@ mod string;
 mod tests;
 mod timestamp;
 
-use tokio_postgres::types::Type;
+use postgres_types::Type;
 
 pub use object::members;
 pub use string::write_string;

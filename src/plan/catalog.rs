@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use postgres_protocol::escape::escape_identifier;
+use postgres_types::Type as BuiltIn;
 use serde::Deserialize;
 
 use crate::json::{Encoding, Style};
@@ -23,7 +24,7 @@ pub struct Catalog {
     /// Those, their partitions and children, and the registered table.
     pub tables: BTreeMap<Oid, Table>,
     pub types: BTreeMap<Oid, Type>,
-    /// The functions and operators that the query or its views might call.
+    /// The functions, and the operators and casts of users, that the query or its views might call.
     pub routines: Vec<Routine>,
     /// A lock that parsing took and that plain reading does not.
     pub strong_lock: Option<String>,
@@ -116,13 +117,22 @@ pub enum Volatility {
     Volatile,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RoutineKind {
+    #[default]
+    Function,
+    Operator,
+    Cast,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Routine {
     pub schema: String,
-    /// Of an operator, its symbol.
+    /// Of an operator, its symbol. Of a cast, `source AS target`.
     pub name: String,
-    pub is_operator: bool,
+    pub kind: RoutineKind,
     pub built_in: bool,
     pub on_search_path: bool,
     pub volatility: Volatility,
@@ -154,6 +164,22 @@ impl Class {
     /// Equal values have equal text.
     pub fn is_bytewise(self) -> bool {
         !matches!(self, Self::Numeric | Self::Other(_) | Self::Unknown)
+    }
+}
+
+impl Type {
+    fn class(&self) -> Class {
+        match BuiltIn::from_oid(self.oid) {
+            _ if self.opaque || self.element.is_some() => Class::Unknown,
+            Some(BuiltIn::BOOL) => Class::Boolean,
+            Some(BuiltIn::INT2 | BuiltIn::INT4 | BuiltIn::INT8) => Class::Integer,
+            Some(BuiltIn::TEXT | BuiltIn::VARCHAR) => Class::Text,
+            Some(BuiltIn::UUID) => Class::Uuid,
+            Some(BuiltIn::DATE | BuiltIn::TIMESTAMP | BuiltIn::TIMESTAMPTZ) => Class::Time(self.oid),
+            Some(BuiltIn::NUMERIC) => Class::Numeric,
+            _ if self.is_enum => Class::Enum(self.oid),
+            _ => Class::Other(self.oid),
+        }
     }
 }
 
@@ -232,8 +258,8 @@ impl Catalog {
         if member.kind == Kind::Partitioned {
             let like_root =
                 |leaf: &Table| (leaf.full_identity, leaf.identity()) == (member.full_identity, member.identity());
-            let leaves = self.family(member).into_iter().filter(|leaf| leaf.kind != Kind::Partitioned);
-            if !leaves.into_iter().all(|leaf| like_root(leaf) && self.unobservable(leaf).is_none()) {
+            let mut leaves = self.family(member).into_iter().filter(|leaf| leaf.kind != Kind::Partitioned);
+            if !leaves.all(|leaf| like_root(leaf) && self.unobservable(leaf).is_none()) {
                 return Some("has partitions that differ from it in replica identity");
             }
         }
@@ -246,27 +272,15 @@ impl Catalog {
     }
 
     pub fn class(&self, column: &Column) -> Class {
-        match self.base_type(column.type_oid) {
-            Some(base) if column.deterministic && !base.opaque && base.element.is_none() => match base.oid {
-                16 => Class::Boolean,
-                20 | 21 | 23 => Class::Integer,
-                25 | 1043 => Class::Text,
-                2950 => Class::Uuid,
-                1082 | 1114 | 1184 => Class::Time(base.oid),
-                1700 => Class::Numeric,
-                oid if base.is_enum => Class::Enum(oid),
-                oid => Class::Other(oid),
-            },
-            _ => Class::Unknown,
-        }
+        self.base_type(column.type_oid).filter(|_| column.deterministic).map_or(Class::Unknown, Type::class)
     }
 
     /// The type in which to pass values that are compared with this one. It holds any value of the type's class.
     pub fn comparison_type(&self, oid: Oid) -> String {
-        match self.base_type(oid) {
-            Some(Type { oid: 20 | 21 | 23, .. }) => "bigint".into(),
-            Some(Type { oid: 25 | 1043, .. }) | None => "text".into(),
-            Some(base) => base.name.clone(),
+        match self.base_type(oid).map(|base| (base.class(), base)) {
+            Some((Class::Integer, _)) => "bigint".into(),
+            Some((Class::Text, _)) | None => "text".into(),
+            Some((_, base)) => base.name.clone(),
         }
     }
 

@@ -6,10 +6,10 @@ use sqlparser::ast::{
 };
 
 use super::catalog::{Catalog, Class, Kind, Table};
-use super::links::{Links, each_expr, operands};
-use super::text::ident;
-use super::trace::inputs;
-use super::{Filter, Follow, Projection, Source};
+use super::links::Links;
+use super::syntax::{ident, is_bare_function, operands};
+use super::visit::each_expr;
+use super::{Filter, Follow, Input, Projection, Source};
 use crate::json::Style;
 
 /// The error says why not; it completes "the query ...".
@@ -22,18 +22,7 @@ pub fn sources(query: &Query, links: &Links<'_>, key: &[usize], catalog: &Catalo
     else {
         return Err("reads no plain table".into());
     };
-    let is_column = |item: &SelectItem| match item {
-        SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => column_name(expr, table).is_some(),
-        _ => true,
-    };
-    let plain = links.output.list.iter().zip(&catalog.output).map(|((name, term), (label, type_oid))| {
-        let column = table.column(&term.as_ref()?.column)?;
-        // Postgres describes a domain by its base type.
-        (name.as_ref() == Some(label) && catalog.base_type(column.type_oid)?.oid == *type_oid)
-            .then_some(column.name.as_str())
-    });
-    let all_plain = select.projection.iter().all(is_column) && links.output.list.len() == catalog.output.len();
-    let mut columns: Vec<_> = plain.collect::<Option<_>>().filter(|_| all_plain).ok_or("selects an expression")?;
+    let mut columns = selected_columns(select, table, links, catalog).ok_or("selects an expression")?;
     if let Some((name, _)) = catalog.output.iter().find(|(_, oid)| catalog.encoding(*oid, Style::Postgres).is_none()) {
         return Err(format!("has the column {name}, whose type only Postgres can turn into JSON"));
     }
@@ -58,7 +47,7 @@ pub fn sources(query: &Query, links: &Links<'_>, key: &[usize], catalog: &Catalo
             return Err(format!("has an id outside the replica identity of {}", member.label()));
         }
         let inputs =
-            inputs(member, columns.iter().copied()).ok_or("uses a generated column, which the WAL leaves out")?;
+            Input::of(member, columns.iter().copied()).ok_or("uses a generated column, which the WAL leaves out")?;
         Ok(Source::new(member, Follow::Project(Projection { inputs, filter: filter.clone() })))
     };
     members.into_iter().map(source).collect()
@@ -84,20 +73,35 @@ fn plain_select(query: &Query) -> Option<(&Select, bool)> {
     is_plain.then_some((select, matches!(inheritance, Some(TableInheritance::Only { .. }))))
 }
 
+/// The column of `table` that each of the result's is, if all are plain columns.
+fn selected_columns<'t>(
+    select: &Select,
+    table: &'t Table,
+    links: &Links<'_>,
+    catalog: &Catalog,
+) -> Option<Vec<&'t str>> {
+    let is_column = |item: &SelectItem| match item {
+        SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => column_name(expr, table).is_some(),
+        _ => true,
+    };
+    let plain = links.output.list.iter().zip(&catalog.output).map(|((name, term), (label, type_oid))| {
+        let column = table.column(&term.as_ref()?.column)?;
+        // Postgres describes a domain by its base type.
+        (name.as_ref() == Some(label) && catalog.base_type(column.type_oid)?.oid == *type_oid)
+            .then_some(column.name.as_str())
+    });
+    let all_plain = select.projection.iter().all(is_column) && links.output.list.len() == catalog.output.len();
+    plain.collect::<Option<_>>().filter(|_| all_plain)
+}
+
 fn column_name<'t>(expr: &Expr, table: &'t Table) -> Option<&'t str> {
     let name = match expr {
         Expr::Nested(inner) => return column_name(inner, table),
-        // Unquoted, these are functions whatever columns the table has.
-        Expr::Identifier(name) if name.quote_style.is_none() && is_reserved(&ident(name)) => return None,
-        Expr::Identifier(name) => name,
+        Expr::Identifier(name) if !is_bare_function(name) => name,
         Expr::CompoundIdentifier(parts) => parts.last()?,
         _ => return None,
     };
     table.column(&ident(name)).map(|column| column.name.as_str())
-}
-
-fn is_reserved(name: &str) -> bool {
-    ["user", "current_user", "current_role", "current_schema", "current_catalog"].contains(&name)
 }
 
 struct FilterBuilder<'a, 't> {

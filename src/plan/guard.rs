@@ -1,17 +1,13 @@
 //! The SQL guard: what a query may not do, and what it depends on that the WAL does not show.
 //!
-//! Which relations a query reads, and whether it writes or locks, is Postgres's own word. Function calls come from the
-//! parse tree, or from the tokens where there is none. A read-only transaction stands behind all of it.
+//! Which relations a query reads, and whether it writes or locks, is Postgres's own word. What it calls comes from
+//! [`calls`]. A read-only transaction stands behind all of it.
 
-use std::ops::ControlFlow;
-
-use sqlparser::ast::{AccessExpr, Expr, FunctionArguments, ObjectName, TableFactor, Visitor};
-use sqlparser::tokenizer::Token;
-
-use super::catalog::{Catalog, FIRST_USER_OID, Routine, Volatility};
-use super::secrets;
-use super::text::{Text, ident, is_keyword, word};
-use super::visit::visit;
+use super::catalog::{Catalog, FIRST_USER_OID, Routine, RoutineKind, Table, Volatility};
+use super::syntax::{CLOCK_KEYWORDS, is_keyword};
+use super::text::Text;
+use super::tokens::string_value;
+use super::{calls, secrets};
 
 /// Built-in `STABLE` functions that depend only on settings that walcache fixes. A name that ends in `*` is a stem.
 const SETTLED: &[&str] = &[
@@ -38,7 +34,6 @@ const SETTLED: &[&str] = &[
     "time",
     "timestamp",
     "timestamptz",
-    "timezone",
     "to_char",
     "to_date",
     "to_json*",
@@ -49,7 +44,6 @@ const SETTLED: &[&str] = &[
     "websearch_to_tsquery",
     "xml*",
 ];
-const CLOCK_KEYWORDS: &[&str] = &["current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"];
 
 #[derive(Default)]
 pub struct Findings {
@@ -58,15 +52,6 @@ pub struct Findings {
     pub uses_routines: bool,
     /// It has a literal such as `'now'`, which may be a time that is fixed whenever the query is prepared.
     pub has_time_literal: bool,
-}
-
-#[derive(Debug)]
-struct Call {
-    /// `schema.name` or `name`.
-    path: Vec<String>,
-    arguments: Option<usize>,
-    /// It is written `row.name`, so it may as well be a column.
-    as_attribute: bool,
 }
 
 /// Checks a query together with the definitions of the views that it reads.
@@ -80,48 +65,55 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<Findings, String> {
     } else if catalog.output.is_empty() {
         return Err("the query returns no columns, as with SELECT INTO. Fix: write a plain SELECT".into());
     }
-    if let Some(table) = catalog.tables_read().find(|table| table.oid < FIRST_USER_OID) {
+    // A TOAST table has the large values of another table, its secrets included.
+    let is_system = |table: &&Table| table.oid < FIRST_USER_OID || table.schema == "pg_toast";
+    if let Some(table) = catalog.tables_read().find(is_system) {
         return Err(format!("the query reads the system catalog {}. Fix: read only your own tables", table.label()));
     }
     secrets::check(texts, catalog)?;
 
     let mut findings = Findings::default();
     for text in texts {
-        for call in calls(text, catalog) {
-            let candidates: Vec<_> = catalog.routines.iter().filter(|routine| call.could_be(routine)).collect();
-            candidates.into_iter().try_for_each(|routine| findings.note(routine, call.arguments))?;
+        calls::find(text, catalog)
+            .into_iter()
+            .try_for_each(|(routine, arguments)| findings.note(routine, arguments))?;
+        if text.tokens.iter().any(|token| is_keyword(token, CLOCK_KEYWORDS)) {
+            findings.unobserved.push("reads the clock".into());
         }
-        // An operator is judged by its symbol alone, and counts only where the query has its types.
-        let symbols: Vec<_> = text.tokens.iter().filter(|token| word(token).is_none()).map(Token::to_string).collect();
-        let uses = |routine: &&Routine| routine.is_operator && symbols.contains(&routine.name);
-        catalog.routines.iter().filter(uses).try_for_each(|routine| findings.note(routine, None))?;
-        for token in &text.tokens {
-            if is_keyword(token, CLOCK_KEYWORDS) {
-                findings.unobserved.push("reads the clock".into());
-            }
-            findings.has_time_literal |= is_time_literal(token);
-        }
+        findings.has_time_literal |= text.tokens.iter().filter_map(string_value).any(is_time_literal);
     }
     Ok(findings)
 }
 
-/// Such as `'now'`, `'10:00 today'` or the range `'[now,)'`.
-fn is_time_literal(token: &Token) -> bool {
-    let literal = match token {
-        Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) | Token::UnicodeStringLiteral(text) => text,
-        Token::DollarQuotedString(quoted) => &quoted.value,
-        _ => return false,
-    };
-    let first_word = literal.split(|c: char| !c.is_alphabetic() && c != '_').find(|word| !word.is_empty());
-    first_word.is_some_and(|word| ["now", "today", "tomorrow", "yesterday"].contains(&word.to_lowercase().as_str()))
+/// Such as `'now'`, `'10:00 pm today'` or the range `'[-infinity,now)'`.
+fn is_time_literal(literal: &str) -> bool {
+    let literal = literal.to_lowercase();
+    let is_list = literal.trim_start().starts_with(['[', '(', '{']);
+    literal.split(|c| c == ',' && is_list).any(|element| {
+        let mut words = element.split(|c: char| !c.is_alphabetic() && c != '_');
+        let first_word = words.find(|word| !["", "am", "pm", "t", "z", "utc"].contains(word));
+        first_word.is_some_and(|word| ["now", "today", "tomorrow", "yesterday"].contains(&word))
+    })
 }
 
 impl Findings {
+    /// Only Postgres knows where it applies a cast, so each that fits the query's types counts, and none is refused.
+    pub fn note_casts(&mut self, catalog: &Catalog) {
+        for cast in catalog.routines.iter().filter(|routine| routine.kind == RoutineKind::Cast) {
+            self.uses_routines = true;
+            if cast.volatility != Volatility::Immutable {
+                self.unobserved.push(format!("may use the cast {}, which is not IMMUTABLE", cast.name));
+            }
+        }
+    }
+
     fn note(&mut self, routine: &Routine, arguments: Option<usize>) -> Result<(), String> {
         let name = &routine.name;
         let matches = |known: &&str| known.strip_suffix('*').map_or(name == known, |stem| name.starts_with(stem));
         self.uses_routines |= !routine.built_in;
         match routine.volatility {
+            // Postgres 14 marks one of its overloads VOLATILE.
+            _ if routine.built_in && name == "timezone" => {}
             Volatility::Volatile if routine.built_in => {
                 return Err(format!("the query calls the VOLATILE function {name}. Fix: leave it out"));
             }
@@ -139,129 +131,5 @@ impl Findings {
             Volatility::Stable => self.unobserved.push(format!("calls {name}, which is not IMMUTABLE")),
         }
         Ok(())
-    }
-}
-
-impl Call {
-    fn could_be(&self, routine: &Routine) -> bool {
-        let named = match &self.path[..] {
-            [.., schema, name] => routine.schema == *schema && routine.name == *name,
-            [name] => routine.on_search_path && routine.name == *name,
-            [] => false,
-        };
-        let fits = |count| count >= routine.min_arguments && routine.max_arguments.is_none_or(|most| count <= most);
-        named && !routine.is_operator && self.arguments.is_none_or(fits) && (routine.takes_row || !self.as_attribute)
-    }
-}
-
-fn calls(text: &Text, catalog: &Catalog) -> Vec<Call> {
-    let mut found = Calls(Vec::new());
-    match &text.tree {
-        Some(tree) => _ = visit(&**tree, &mut found),
-        None => {
-            let token =
-                |at: usize, back: usize| at.checked_sub(back).and_then(|at| text.tokens.get(at)).unwrap_or(&Token::EOF);
-            for (at, name) in text.tokens.iter().enumerate().filter_map(|(at, token)| Some((at, word(token)?))) {
-                let qualified = *token(at, 1) == Token::Period;
-                let is_call = *token(at + 1, 0) == Token::LParen
-                    && !is_alias(&text.tokens[..at], &text.tokens[at + 1..], catalog);
-                let schema = word(token(at, 2)).filter(|_| qualified && is_call);
-                if is_call || qualified {
-                    found.0.push(Call {
-                        path: schema.into_iter().chain([name]).collect(),
-                        arguments: None,
-                        as_attribute: !is_call && word(token(at, 2)).is_some(),
-                    });
-                }
-            }
-        }
-    }
-    found.0
-}
-
-/// Whether the name between these tokens, which has a parenthesis after it, is an alias or a CTE with its columns.
-fn is_alias(before: &[Token], after: &[Token], catalog: &Catalog) -> bool {
-    let mut rest = after.iter().skip(1).skip_while(|token| matches!(token, Token::Word(_) | Token::Comma));
-    if rest.next() != Some(&Token::RParen) {
-        return false;
-    }
-    match before {
-        [.., last] if is_keyword(last, &["as", "with", "recursive"]) => true,
-        // An expression follows `DISTINCT ON (...)` and `OPERATOR(...)`.
-        [.., Token::RParen] => {
-            let mut depth = 0;
-            let opening = before.iter().rposition(|token| {
-                depth += i32::from(*token == Token::RParen) - i32::from(*token == Token::LParen);
-                depth == 0
-            });
-            opening.and_then(|at| before[..at].last()).is_some_and(|token| !is_keyword(token, &["on", "operator"]))
-        }
-        // A function has `AS (` after it too, but then columns follow.
-        [.., Token::Comma] => {
-            let mut rest = rest.filter(|token| !is_keyword(token, &["not", "materialized"]));
-            rest.next().is_some_and(|token| is_keyword(token, &["as"]))
-                && rest.next() == Some(&Token::LParen)
-                && rest.next().is_some_and(|token| is_keyword(token, &["select", "with", "table"]))
-        }
-        [.., introducer, table] => {
-            (matches!(introducer, Token::Comma | Token::Period) || is_keyword(introducer, &["from", "join", "only"]))
-                && word(table).is_some_and(|name| catalog.tables_read().any(|read| read.name == name))
-        }
-        _ => false,
-    }
-}
-
-struct Calls(Vec<Call>);
-
-pub(super) fn path(name: &ObjectName) -> Vec<String> {
-    name.0.iter().filter_map(|part| part.as_ident()).map(ident).collect()
-}
-
-impl Calls {
-    fn push(&mut self, name: &ObjectName, arguments: Option<usize>) {
-        self.0.push(Call { path: path(name), arguments, as_attribute: false });
-    }
-}
-
-impl Visitor for Calls {
-    type Break = ();
-
-    fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        match expr {
-            Expr::Function(function) => self.push(
-                &function.name,
-                match &function.args {
-                    FunctionArguments::List(list) if function.within_group.is_empty() => Some(list.args.len()),
-                    _ => None,
-                },
-            ),
-            // `(value).f` is a call of `f(value)`, whatever the value's type, when there is no such field.
-            Expr::CompoundFieldAccess { root, access_chain } => {
-                for (position, access) in access_chain.iter().enumerate() {
-                    if let AccessExpr::Dot(Expr::Identifier(name)) = access {
-                        let as_attribute = position == 0 && matches!(**root, Expr::Identifier(_));
-                        self.0.push(Call { path: vec![ident(name)], arguments: Some(1), as_attribute });
-                    }
-                }
-            }
-            Expr::CompoundIdentifier(parts) => {
-                self.0.push(Call {
-                    path: parts.last().map(ident).into_iter().collect(),
-                    arguments: Some(1),
-                    as_attribute: true,
-                });
-            }
-            _ => {}
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
-        match factor {
-            TableFactor::Table { name, args: Some(args), .. } => self.push(name, Some(args.args.len())),
-            TableFactor::Function { name, args, .. } => self.push(name, Some(args.len())),
-            _ => {}
-        }
-        ControlFlow::Continue(())
     }
 }

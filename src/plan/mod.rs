@@ -1,5 +1,14 @@
 //! From a registration and the catalog to a plan: a cache's mode, and how each change maps to its ids. No I/O.
+//!
+//! | Step | Files |
+//! |---|---|
+//! | what is asked for, and what Postgres says about it | `registration`, `names`, `catalog` |
+//! | reading the SQL | `tokens`, `text`, `syntax`, `visit` |
+//! | refusing it, or putting it on a timer | `guard`, `calls`, `secrets` |
+//! | choosing the mode | `planner`; `direct` and `filter`; `scope`, `links` and `trace` |
+//! | what a running cache uses | `statements`, `shape`, `id`, `model` |
 
+mod calls;
 pub mod catalog;
 mod direct;
 mod filter;
@@ -7,15 +16,18 @@ mod guard;
 pub mod id;
 mod links;
 mod model;
+mod names;
 mod planner;
 mod registration;
 mod scope;
 mod secrets;
 mod shape;
 mod statements;
+mod syntax;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod tokens;
 mod trace;
 mod visit;
 
@@ -29,8 +41,9 @@ use serde::{Deserialize, Serialize};
 use self::catalog::{Oid, Table};
 pub use self::filter::Filter;
 pub use self::model::{Effect, Entry, Fields, Model};
+pub use self::names::{Names, did_you_mean};
 pub use self::planner::{default_query, plan};
-pub use self::registration::{Format, Names, REGISTRY_CACHE, Registration, did_you_mean, unknown_cache};
+pub use self::registration::{Format, REGISTRY_CACHE, Registration};
 pub use self::shape::{MAX_ROW_BYTES, Shape, TooLarge};
 pub use self::statements::{KeyedQuery, Statements};
 pub use self::trace::MAX_IDS;
@@ -119,6 +132,16 @@ pub struct Trace {
     pub hops: usize,
     /// `CREATE INDEX` statements that would make it fast.
     pub missing_indexes: Vec<String>,
+}
+
+impl Input {
+    /// The named columns, if the stream has them all.
+    fn of<'n>(table: &Table, names: impl Iterator<Item = &'n str>) -> Option<Vec<Self>> {
+        let streamed = names.map(|name| table.column(name).filter(|column| !column.generated));
+        streamed
+            .map(|column| column.map(|column| Self { name: column.name.clone(), type_oid: column.type_oid }))
+            .collect()
+    }
 }
 
 impl Source {

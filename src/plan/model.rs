@@ -4,9 +4,10 @@
 use std::borrow::Cow;
 
 use jiff::civil::{DateTime, date};
+use postgres_types::Type as BuiltIn;
 
 use super::catalog::Catalog;
-use super::registration::{Format, Registration, did_you_mean};
+use super::{Format, Registration, did_you_mean};
 use crate::json;
 
 /// What the keys of walcache's own start with, after the prefix.
@@ -106,9 +107,19 @@ impl Model {
         }
         for wanted in &registration.sorted_by {
             let (position, name) = column(catalog, "sorted_by", wanted)?;
-            let effect = match catalog.base_type(catalog.output[position].1).map(|base| base.oid) {
-                Some(20 | 21 | 23 | 700 | 701 | 1700) => RuleEffect::ScoreByNumber(position),
-                Some(1082 | 1114 | 1184) => RuleEffect::ScoreByTime(position),
+            let effect = match catalog
+                .base_type(catalog.output[position].1)
+                .and_then(|base| BuiltIn::from_oid(base.oid))
+            {
+                Some(
+                    BuiltIn::INT2
+                    | BuiltIn::INT4
+                    | BuiltIn::INT8
+                    | BuiltIn::FLOAT4
+                    | BuiltIn::FLOAT8
+                    | BuiltIn::NUMERIC,
+                ) => RuleEffect::ScoreByNumber(position),
+                Some(BuiltIn::DATE | BuiltIn::TIMESTAMP | BuiltIn::TIMESTAMPTZ) => RuleEffect::ScoreByTime(position),
                 _ => {
                     return Err(format!(
                         "sorted_by names {name:?}, which is no number or time. Fix: sort by one that is"
@@ -272,6 +283,24 @@ mod tests {
     }
 
     #[test]
+    fn an_old_row_is_read_by_name() {
+        let model = model(&["a"], &[], &[]).unwrap().unwrap();
+        for row in [r#"{"a":"x"}"#, r#"{"a":"x","at":1,"n":2}"#] {
+            assert_eq!(model.entries(b"7", &Fields::of(row.as_bytes()))[0].key, b"lookup.c.a.x");
+        }
+        assert_eq!(model.patterns().collect::<Vec<_>>(), [("lookup.c.a.<a>".to_owned(), "set of ids")]);
+    }
+
+    #[test]
+    fn a_model_says_what_it_needs() {
+        let needs = |model: Model| [model.has_sets(), model.invalidates(), model.needs_copy()];
+        assert_eq!(needs(model(&["a"], &[], &[]).unwrap().unwrap()), [true, false, false]);
+        assert_eq!(needs(model(&[], &[], &["app"]).unwrap().unwrap()), [false, true, false]);
+        assert_eq!(needs(Model { format: Format::Hash, ..Model::default() }), [false, false, true]);
+        assert_eq!(needs(Model { ttl_seconds: Some(1), ..Model::default() }), [false, false, true]);
+    }
+
+    #[test]
     fn what_cannot_work_is_refused() {
         assert_eq!(model(&[], &[], &[]), Ok(None));
         assert!(
@@ -284,6 +313,6 @@ mod tests {
         {
             assert!(model(&[], &[], &[template]).is_err(), "{template}");
         }
-        assert!(model(&[], &[], &["config:{a}", "global:menu", "cache{a}"]).is_ok());
+        assert!(model(&[], &[], &["config:{a}", "global:menu", "cache{a}", "global"]).is_ok());
     }
 }

@@ -1,12 +1,12 @@
 //! Chooses a cache's id and mode.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::catalog::{Catalog, Kind, Oid, ROUTINES, Table};
-use super::links::{self, Links};
+use super::guard::Findings;
 use super::text::Text;
 use super::trace::Tracer;
-use super::{Follow, Mode, Plan, REGISTRY_CACHE, Registration, Source, Statements, direct, guard};
+use super::{Follow, Mode, Plan, REGISTRY_CACHE, Registration, Source, Statements, direct, guard, links};
 use crate::json::Style;
 
 /// A parse tree is as deep as a chain of operators is long, and is dropped recursively. So the stack grows with the text.
@@ -74,104 +74,98 @@ fn plan_on_deep_stack(
     let definitions = catalog.tables_read().filter_map(|view| Some((view.oid, view.definition.as_ref()?)));
     let views =
         definitions.map(|(oid, sql)| Ok((oid, Text::parse(sql)?))).collect::<Result<BTreeMap<Oid, Text>, String>>()?;
-    let findings = guard::check(&[&text].into_iter().chain(views.values()).collect::<Vec<_>>(), catalog)?;
+    let mut findings = guard::check(&[&text].into_iter().chain(views.values()).collect::<Vec<_>>(), catalog)?;
     let key = key(registration, table, catalog)?;
     let (statements, shape) =
         Statements::new(query, &catalog.output, &key, catalog, |oid| catalog.encoding(oid, style));
     let lockable = |table: &&Table| table.readable && matches!(table.kind, Kind::Table | Kind::Partitioned);
-    let family = catalog.tables_read().flat_map(|table| catalog.family(table)).map(|member| member.oid);
-    let mut plan = Plan {
+    let plan = |mode, why_not_faster, sources, reread, findings: Findings| Plan {
         query: query.to_owned(),
-        mode: Mode::Refresh,
-        why_not_faster: None,
-        unobserved: findings.unobserved,
-        rests_on: family
-            .chain(catalog.types.keys().copied())
-            .chain(findings.uses_routines.then_some(ROUTINES))
-            .collect(),
-        model: None,
-        reread: None,
-        sources: Vec::new(),
-        locks: catalog.tables_read().filter(lockable).map(Table::sql_name).collect(),
+        mode,
+        why_not_faster,
+        rests_on: rests_on(catalog, &findings),
+        unobserved: BTreeSet::from_iter(findings.unobserved).into_iter().collect(),
         shape,
-        statements,
+        statements: statements.clone(),
+        model: None,
+        reread,
+        sources,
+        locks: catalog.tables_read().filter(lockable).map(Table::sql_name).collect(),
     };
     if registration.name == REGISTRY_CACHE {
-        plan.why_not_faster = Some("it follows walcache's own reading of the registry".into());
-        return Ok(plan);
+        let why = "it follows walcache's own reading of the registry";
+        return Ok(plan(Mode::Refresh, Some(why.into()), Vec::new(), None, findings));
     }
 
     let tree = text.tree.as_deref().ok_or("has syntax that walcache's parser does not know");
-    let links = tree.and_then(|tree| links::find(tree, &views, catalog));
-    let direct = tree.and_then(|tree| Ok((tree, links.as_ref().map_err(|reason| *reason)?))).map_err(str::to_owned);
-    let not_direct = match direct.and_then(|(tree, links)| direct::sources(tree, links, &key, catalog)) {
-        Ok(sources) if !findings.uses_routines || plan.unobserved.is_empty() => {
-            return Ok(Plan { mode: Mode::Direct, reread: Some(plan.statements.by_ids()), sources, ..plan });
+    let linked = tree.and_then(|tree| Ok((tree, links::find(tree, &views, catalog)?)));
+    let not_direct = match linked.as_ref().map(|(tree, links)| direct::sources(tree, links, &key, catalog)) {
+        Ok(Ok(_)) if findings.uses_routines && !findings.unobserved.is_empty() => {
+            "uses an operator that is not IMMUTABLE".into()
         }
-        Ok(_) => "uses an operator that is not IMMUTABLE".into(),
-        Err(reason) => reason,
+        Ok(Ok(sources)) => return Ok(plan(Mode::Direct, None, sources, Some(statements.by_ids()), findings)),
+        Ok(Err(reason)) => reason,
+        Err(&reason) => reason.into(),
     };
-    let links = if findings.has_time_literal {
-        plan.unobserved.push("has a literal such as 'now'".into());
-        Err("has a literal such as 'now', which a prepared query would freeze")
-    } else {
-        links
+
+    findings.note_casts(catalog);
+    let tracer = match &linked {
+        _ if findings.has_time_literal => {
+            findings.unobserved.push("has a literal such as 'now'".into());
+            Err("has a literal such as 'now', which a prepared query would freeze")
+        }
+        Ok((_, links)) => Tracer::new(links, &key, catalog),
+        Err(reason) => Err(*reason),
     };
-    let tracer =
-        links.as_ref().map_err(|reason| *reason).and_then(|links| Ok((links, Tracer::new(links, &key, catalog)?)));
-    let untraced = follow_tables(&mut plan, tracer.as_ref().map_err(|reason| *reason), catalog);
-    if let Ok((_, tracer)) = &tracer {
-        plan.reread =
-            Some(if tracer.prefers_id_by_id() { plan.statements.id_by_id() } else { plan.statements.by_ids() });
-    }
-    plan.unobserved.sort();
-    plan.unobserved.dedup();
-    let untraced = tracer.err().map(str::to_owned).or(untraced);
-    plan.mode = if untraced.is_some() { Mode::Refresh } else { Mode::Reread };
-    plan.why_not_faster = Some(format!("the query {}", untraced.unwrap_or(not_direct)));
-    Ok(plan)
+    let (sources, untraced) = follow_tables(tracer.as_ref().ok(), catalog, &mut findings.unobserved);
+    let reread =
+        |tracer: &Tracer<'_>| if tracer.prefers_id_by_id() { statements.id_by_id() } else { statements.by_ids() };
+    let reread = tracer.as_ref().ok().map(reread);
+    let (mode, why) = match tracer.err().map(str::to_owned).or(untraced) {
+        Some(why) => (Mode::Refresh, why),
+        None => (Mode::Reread, not_direct),
+    };
+    Ok(plan(mode, Some(format!("the query {why}")), sources, reread, findings))
 }
 
-/// Gives the plan its sources. Says which table, if any, keeps it from being `reread`; that completes "the query ...".
+fn rests_on(catalog: &Catalog, findings: &Findings) -> BTreeSet<Oid> {
+    let tables = catalog.tables_read().flat_map(|table| catalog.family(table)).map(|member| member.oid);
+    tables.chain(catalog.types.keys().copied()).chain(findings.uses_routines.then_some(ROUTINES)).collect()
+}
+
+/// How each table is followed, and what keeps the cache from being `reread`, if anything; that completes "the query ...".
+/// The tables that cannot be followed at all are added to `unobserved`.
 fn follow_tables(
-    plan: &mut Plan,
-    traced: Result<&(&Links<'_>, Tracer<'_>), &str>,
+    tracer: Option<&Tracer<'_>>,
     catalog: &Catalog,
-) -> Option<String> {
-    let mut follows: BTreeMap<Oid, (&Table, Vec<Follow>)> = BTreeMap::new();
+    unobserved: &mut Vec<String>,
+) -> (Vec<Source>, Option<String>) {
+    let mut members: BTreeMap<Oid, (&Table, Vec<Follow>)> = BTreeMap::new();
     for table in catalog.tables_read() {
         for member in catalog.members(table) {
-            let found = &mut follows.entry(member.oid).or_insert((member, Vec::new())).1;
-            let before = found.len();
-            if let Ok((links, tracer)) = traced {
-                let occurrences = links.occurrences.iter().enumerate().filter(|(_, named)| named.oid == table.oid);
-                found.extend(occurrences.map(|(occurrence, _)| tracer.follow(occurrence, member)));
-            }
-            if found.len() == before {
-                found.push(Follow::Refresh("it cannot be traced to ids".into()));
-            }
+            let traced = tracer.map(|tracer| tracer.follows(table, member)).filter(|follows| !follows.is_empty());
+            let follows = traced.unwrap_or_else(|| vec![Follow::Refresh("it cannot be traced to ids".into())]);
+            members.entry(member.oid).or_insert((member, Vec::new())).1.extend(follows);
         }
     }
-    let mut untraced = None;
-    for (member, mut found) in follows.into_values() {
+    let (mut sources, mut untraced) = (Vec::new(), None);
+    for (member, follows) in members.into_values() {
         let label = member.label();
+        let refresh = follows.iter().find(|follow| matches!(follow, Follow::Refresh(_)));
         if let Some(reason) = catalog.unobservable(member) {
-            plan.unobserved.push(format!("reads {label}, which {reason}"));
-            untraced = untraced.or(plan.unobserved.last().cloned());
-            continue;
-        }
-        if let Some(refresh @ Follow::Refresh(reason)) =
-            found.iter().find(|follow| matches!(follow, Follow::Refresh(_)))
-        {
+            unobserved.push(format!("reads {label}, which {reason}"));
+            untraced = untraced.or(unobserved.last().cloned());
+        } else if let Some(refresh @ Follow::Refresh(reason)) = refresh {
             untraced = untraced.or(Some(format!("reads {label}, and {reason}")));
-            found = vec![refresh.clone()];
-        }
-        let same = |one: &Follow, other: &Follow| matches!((one, other), (Follow::Trace(one), Follow::Trace(other)) if (&one.link, &one.lookup) == (&other.link, &other.lookup));
-        for (position, follow) in found.iter().enumerate() {
-            if !found[..position].iter().any(|earlier| same(earlier, follow)) {
-                plan.sources.push(Source::new(member, follow.clone()));
-            }
+            sources.push(Source::new(member, refresh.clone()));
+        } else {
+            let mut seen = HashSet::new();
+            let is_new = |follow: &Follow| match follow {
+                Follow::Trace(trace) => seen.insert((trace.link.clone(), trace.lookup.clone())),
+                _ => true,
+            };
+            sources.extend(follows.into_iter().filter(is_new).map(|follow| Source::new(member, follow)));
         }
     }
-    untraced
+    (sources, untraced)
 }

@@ -1,13 +1,8 @@
-//! A registry row, read as editors fill it in, and the rules on cache names.
-
-use std::collections::{BTreeSet, HashMap};
-use std::ops::Bound;
+//! A registry row, read as editors fill it in.
 
 use std::time::Duration;
 
 use serde_json::{Map, Value};
-
-use crate::error::Error;
 
 /// The namespace in which the registry's own rows are cached.
 pub const REGISTRY_CACHE: &str = "kv_cache_table";
@@ -107,68 +102,6 @@ impl Registration {
     }
 }
 
-/// The name among `known` that a mistyped one most likely means, as a question.
-pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    let likeness =
-        |name: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &typed.trim().to_lowercase());
-    let best = known.into_iter().map(|name| (likeness(name), name)).max_by(|one, other| one.0.total_cmp(&other.0));
-    best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| format!("did you mean {name:?}?"))
-}
-
-pub fn unknown_cache<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    let fix = did_you_mean(typed, known).unwrap_or_else(|| "`walcache status` lists them".into());
-    Error::cache(format_args!("no cache is named {:?}", typed.trim())).fix(fix)
-}
-
-/// The cache names in use. No two may share a key, so none is a dotted prefix of another.
-#[derive(Default)]
-pub struct Names(BTreeSet<String>);
-
-impl Names {
-    /// The name in use whose keys `name` would share.
-    pub fn clash(&self, name: &str) -> Option<&str> {
-        let stem = format!("{name}.");
-        let ends = name.match_indices('.').map(|(at, _)| at).chain([name.len()]);
-        let shorter = ends.filter_map(|end| self.0.get(&name[..end]));
-        let longer = self.0.range::<str, _>((Bound::Included(stem.as_str()), Bound::Unbounded)).take(1);
-        shorter.chain(longer.filter(|other| other.starts_with(&stem))).next().map(String::as_str)
-    }
-
-    /// Splits `rows`, of which the first is the registry's own, into those that get their name and those that do not.
-    /// `holders` has the row that held each name before: in a clash the cache that is already running wins.
-    pub fn assign<'a>(
-        rows: &'a [Registration],
-        holders: &HashMap<String, String>,
-    ) -> (Vec<&'a Registration>, Vec<(&'a Registration, String)>) {
-        let mut rows: Vec<_> = rows.iter().enumerate().collect();
-        rows.sort_by_key(|(position, row)| *position > 0 && holders.get(&row.name) != Some(&row.row));
-        let (mut names, mut accepted, mut refused) = (Self::default(), Vec::new(), Vec::new());
-        for (_, row) in rows {
-            match names.claim(&row.name) {
-                Ok(()) => accepted.push(row),
-                Err(error) => refused.push((row, error)),
-            }
-        }
-        (accepted, refused)
-    }
-
-    /// Takes `name`, or says why it cannot be had.
-    pub fn claim(&mut self, name: &str) -> Result<(), String> {
-        let problem = match self.clash(name) {
-            _ if name.is_empty() => return Err("table_name is empty. Fix: name a table or a view".into()),
-            _ if name.len() > 255 => "the name is longer than 255 bytes".to_owned(),
-            _ if name == "sync.force" => "its events would go to the channel that starts full syncs".to_owned(),
-            Some(other) if other == name => format!("the name {name:?} is taken"),
-            Some(other) => format!("the keys of {name:?} would mix with those of {other:?}: one is a dotted prefix"),
-            None => {
-                self.0.insert(name.to_owned());
-                return Ok(());
-            }
-        };
-        Err(format!("{problem}. Fix: give this row another cache_name"))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -187,17 +120,27 @@ mod tests {
             "refresh_seconds": 5});
         assert_eq!(read(&typed), read(&clean));
         assert_eq!((read(&typed).name.as_str(), read(&typed).refresh_seconds), ("machine", Some(5)));
-        assert!(read(&json!({"refresh_seconds": -1})).mistake.unwrap().contains("refresh_seconds"));
+        assert_eq!(read(&typed).key_columns, ["a", "b"]);
     }
 
     #[test]
-    fn names_that_share_keys_clash() {
-        let mut names = Names::default();
-        for name in ["a.b", "a-b", "ab", "a.c.d", "a.bc"] {
-            names.claim(name).unwrap();
+    fn a_value_that_cannot_be_read_is_named() {
+        for column in ["refresh_seconds", "ttl_seconds", "max_staleness_ms", "format", "in_global"] {
+            assert!(read(&json!({column: -1})).mistake.unwrap().contains(column));
+            assert_eq!(read(&json!({column: null})).mistake, None);
         }
-        for name in ["a", "a.b", "a.b.c", "a.c", "", "sync.force"] {
-            assert!(names.claim(name).is_err(), "{name}");
-        }
+    }
+
+    #[test]
+    fn only_plain_rows_are_in_the_global_document() {
+        let rows = [
+            json!({"ttl_seconds": 0}),
+            json!({"in_global": "no"}),
+            json!({"format": "HASH"}),
+            json!({"ttl_seconds": 1}),
+        ];
+        assert_eq!(rows.each_ref().map(|row| read(row).in_global), [true, false, false, false]);
+        assert!(rows.iter().all(|row| read(row).mistake.is_none()));
+        assert_eq!(read(&rows[0]).max_staleness(), Duration::from_secs(5));
     }
 }

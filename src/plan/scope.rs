@@ -3,7 +3,7 @@
 use sqlparser::ast::{DataType, Expr, TableAlias};
 
 use super::catalog::Class;
-use super::text::ident;
+use super::syntax::{ident, is_bare_function};
 
 /// A value that is always NULL or taken from one column of one occurrence of a table.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,14 +13,28 @@ pub struct Term {
     pub class: Class,
     /// The column is cast to text.
     pub as_text: bool,
-    /// Taking rows out of the table takes out only the rows that have their value here, and changes no other.
-    /// That ends at a `LIMIT`, at a window over other columns, and in a subquery that only refers to the value.
-    pub separable: bool,
-    /// It has come through a `GROUP BY`, `DISTINCT` or window.
-    pub grouped: bool,
+    pub passage: Passage,
+}
+
+/// What a value has come through on its way from its table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passage {
+    /// Joins and filters alone.
+    Plain,
+    /// A `GROUP BY`, `DISTINCT` or window that keeps its values apart.
+    Grouped,
+    /// A `LIMIT`, a grouping set, or a window over other columns.
+    Entangled,
+    /// It is seen from a subquery, which only refers to it.
+    Outer,
 }
 
 impl Term {
+    /// Taking rows out of the table takes out only the rows that have their value here, and changes no other.
+    pub fn is_separable(&self) -> bool {
+        matches!(self.passage, Passage::Plain | Passage::Grouped)
+    }
+
     pub fn is(&self, other: &Self) -> bool {
         (self.occurrence, &self.column, self.as_text) == (other.occurrence, &other.column, other.as_text)
     }
@@ -40,9 +54,16 @@ pub struct Columns {
     pub incomplete: bool,
 }
 
+static UNKNOWN: Columns = Columns::unknown();
+
 impl Columns {
-    pub fn unknown() -> Self {
+    pub const fn unknown() -> Self {
         Self { list: Vec::new(), incomplete: true }
+    }
+
+    /// All the names, if all are known.
+    pub fn names(&self) -> Option<Vec<String>> {
+        self.list.iter().map(|(name, _)| name.clone()).collect::<Option<_>>().filter(|_| !self.incomplete)
     }
 
     /// `Some` if the name is among these columns, or might be.
@@ -97,10 +118,10 @@ impl Namespace {
     }
 
     /// `Some` if it has such a relation.
-    pub fn relation(&self, name: &str) -> Option<Columns> {
+    pub fn relation(&self, name: &str) -> Option<&Columns> {
         let mut named = self.relations.iter().filter(|(own, _)| own == name);
         let (_, columns) = named.next()?;
-        Some(if named.next().is_some() { Columns::unknown() } else { columns.clone() })
+        Some(if named.next().is_some() { &UNKNOWN } else { columns })
     }
 }
 
@@ -118,13 +139,13 @@ impl Scope<'_> {
             None if ["ctid", "xmin", "xmax", "cmin", "cmax", "tableoid"].contains(&name) => Some(None),
             None => self.own.columns.find(name),
         };
-        found.unwrap_or_else(|| Some(Term { separable: false, ..self.outer?.column(table, name)? }))
+        found.unwrap_or_else(|| Some(Term { passage: Passage::Outer, ..self.outer?.column(table, name)? }))
     }
 
     pub fn term(&self, expr: &Expr) -> Option<Term> {
         match expr {
             Expr::Nested(inner) => self.term(inner),
-            Expr::Identifier(name) => self.column(None, &ident(name)),
+            Expr::Identifier(name) if !is_bare_function(name) => self.column(None, &ident(name)),
             Expr::CompoundIdentifier(parts) => match &parts[..] {
                 [table, name] => self.column(Some(&ident(table)), &ident(name)),
                 // The schema could tell two relations of one name apart, so only a local match is safe.

@@ -3,14 +3,13 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use sqlparser::ast::{
-    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, JoinConstraint, Query, Select,
-    SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visitor,
+    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, JoinConstraint, ObjectName, Query,
+    Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Visitor,
 };
 
 use super::catalog::{Catalog, Table};
-use super::guard::path;
-use super::links::join_parts;
-use super::text::{Text, ident, is_keyword, word};
+use super::syntax::{ident, is_keyword, join_parts, path, word};
+use super::text::Text;
 use super::visit::visit;
 
 const USERS: &str = "directus_users";
@@ -116,7 +115,17 @@ impl Search<'_> {
         }
     }
 
-    fn wildcard(&self, qualifier: &sqlparser::ast::ObjectName) -> ControlFlow<String> {
+    fn arguments(&self, arguments: &[FunctionArg]) -> ControlFlow<String> {
+        for FunctionArg::Named { arg, .. } | FunctionArg::ExprNamed { arg, .. } | FunctionArg::Unnamed(arg) in arguments
+        {
+            if let FunctionArgExpr::QualifiedWildcard(name) = arg {
+                self.wildcard(name)?;
+            }
+        }
+        Continue(())
+    }
+
+    fn wildcard(&self, qualifier: &ObjectName) -> ControlFlow<String> {
         if self.is_alias(path(qualifier).last()) { whole_row() } else { Continue(()) }
     }
 }
@@ -196,18 +205,6 @@ impl Visitor for Search<'_> {
                 }
             }
             _ => {}
-        }
-        Continue(())
-    }
-}
-
-impl Search<'_> {
-    fn arguments(&self, arguments: &[FunctionArg]) -> ControlFlow<String> {
-        for FunctionArg::Named { arg, .. } | FunctionArg::ExprNamed { arg, .. } | FunctionArg::Unnamed(arg) in arguments
-        {
-            if let FunctionArgExpr::QualifiedWildcard(name) = arg {
-                self.wildcard(name)?;
-            }
         }
         Continue(())
     }

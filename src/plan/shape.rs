@@ -103,6 +103,8 @@ mod tests {
         assert_eq!(shape.fill(&row, &holes, br#"{"id":1,"body":"a\"b"}"#).unwrap(), br#"{"id":2,"body":"a\"b"}"#);
         assert_eq!(shape.fill(&row, &holes, br#"{"id":1,"text":"a"}"#), None);
         assert_eq!(shape.fill(&row, &holes, b"damaged"), None);
+        shape.id(|position| [Value::Text(b"2"), Value::Null][position], &mut row).unwrap();
+        assert_eq!(row, b"2");
     }
 
     #[test]

@@ -121,8 +121,10 @@ impl Statements {
     pub fn id_by_id(&self) -> KeyedQuery {
         let numbered = || self.key.iter().zip(1..);
         let arrays: Vec<_> = numbered().map(|((_, kind), n)| format!("${n}::{kind}[]")).collect();
-        let names: Vec<_> = numbered().map(|(_, n)| format!("k{n}")).collect();
-        let terms: Vec<_> = numbered().map(|((column, _), n)| format!("{column} = walcache_ids.k{n}")).collect();
+        // The query sees these names, and would take one for the column even where it has a table of that name.
+        let names: Vec<_> = numbered().map(|(_, n)| format!("\"walcache id {n}\"")).collect();
+        let terms: Vec<_> =
+            self.key.iter().zip(&names).map(|((column, _), name)| format!("{column} = walcache_ids.{name}")).collect();
         self.keyed(format!(
             "SELECT found.* FROM (SELECT DISTINCT * FROM unnest({}) given({names})) walcache_ids, \
              LATERAL ({} WHERE {} OFFSET 0) found",

@@ -1,112 +1,96 @@
 //! The planner against a small catalog. The suite checks its verdicts against Postgres.
 
+mod direct;
+mod guard;
+mod links;
 mod sample;
+mod tables;
 
-use self::sample::planned;
-use super::{Follow, Mode};
+use self::sample::{catalog, planned, planned_in};
+use super::catalog::{Catalog, Table};
+use super::{Follow, Mode, Plan};
 
-fn paths(query: &str) -> Vec<String> {
-    let describe = |source: super::Source| match source.follow {
+/// Plans a query that returns the columns in `output`.
+fn returning(output: &str, query: &str) -> Plan {
+    planned_in(&catalog(query, output), query, &[]).unwrap()
+}
+
+/// Plans a query against a catalog that `edit` has changed.
+fn edited(query: &str, edit: impl FnOnce(&mut Catalog)) -> Result<Plan, String> {
+    let mut catalog = catalog(query, "id");
+    edit(&mut catalog);
+    planned_in(&catalog, query, &[])
+}
+
+fn table<'a>(catalog: &'a mut Catalog, name: &str) -> &'a mut Table {
+    catalog.tables.values_mut().find(|table| table.name == name).unwrap()
+}
+
+/// How each table is followed.
+fn paths(plan: &Plan) -> Vec<String> {
+    let describe = |source: &super::Source| match &source.follow {
         Follow::Trace(trace) => format!("{}{}", trace.path, if trace.link_map.is_some() { " (mapped)" } else { "" }),
         Follow::Refresh(_) => format!("{} refreshes", source.label),
         Follow::Project(_) => format!("{} is projected", source.label),
     };
-    planned(query).unwrap().sources.into_iter().map(describe).collect()
+    plan.sources.iter().map(describe).collect()
+}
+
+/// Checks each line of `cases` that is not blank or a comment, and names all that fail.
+#[track_caller]
+fn each(cases: &str, holds: impl Fn(&str) -> bool) {
+    let cases = cases.lines().map(str::trim).filter(|case| !case.is_empty() && !case.starts_with("--"));
+    let failed: Vec<_> = cases.filter(|case| !holds(case)).collect();
+    assert!(failed.is_empty(), "{failed:#?}");
+}
+
+/// Each case takes the place of `{}` in `frame`.
+#[track_caller]
+fn assert_mode(mode: Mode, frame: &str, cases: &str) {
+    each(cases, |case| planned(&frame.replace("{}", case)).is_ok_and(|plan| plan.mode == mode));
 }
 
 #[test]
-fn each_shape_gets_its_mode() {
-    let exists = "SELECT p.id FROM parent p WHERE EXISTS (SELECT FROM child c WHERE";
-    let derived = "SELECT p.id FROM parent p LEFT JOIN (SELECT parent_id";
-    let cases = [
-        (Mode::Direct, "SELECT id FROM parent WHERE n IN (1, -2) OR NOT (region_id IS NULL) ORDER BY n".to_owned()),
-        (Mode::Reread, "SELECT id FROM parent WHERE n > 1".into()),
-        (Mode::Reread, "SELECT p.id FROM child c RIGHT JOIN parent p ON c.parent_id = p.id GROUP BY 1".into()),
-        (Mode::Reread, "SELECT id FROM parent WHERE id IN (SELECT parent_id FROM child)".into()),
-        (Mode::Reread, format!("{exists} parent_id = p.id LIMIT 1)")),
-        (Mode::Reread, format!("{derived}, count(*) FROM child GROUP BY 1) c ON c.parent_id = p.id")),
-        (Mode::Reread, format!("{derived}, rank() OVER (PARTITION BY parent_id) FROM child) c ON c.parent_id = p.id")),
-        (Mode::Refresh, format!("{derived}, rank() OVER (PARTITION BY n) FROM child) c ON c.parent_id = p.id")),
-        (Mode::Refresh, format!("{derived} FROM child LIMIT 5) c ON c.parent_id = p.id")),
-        (Mode::Refresh, format!("{derived} FROM child GROUP BY ROLLUP (parent_id)) c ON c.parent_id = p.id")),
-        (Mode::Refresh, format!("{exists} parent_id = p.id OR c.n = 1)")),
-        (Mode::Reread, format!("{exists} (c.n, c.parent_id) = (1, p.id))")),
-        (Mode::Reread, "SELECT global.id FROM parent global JOIN child c ON c.parent_id = global.id".into()),
-        // Here `b` is the child's second column, and not `n`.
-        (Mode::Refresh, "SELECT p.id FROM parent p JOIN (SELECT (c.*), c.n FROM child c) d(a, b) ON b = p.id".into()),
-        (Mode::Refresh, "SELECT p.id FROM parent p JOIN (SELECT ((c).*), c.n FROM child c) d(a, b) ON b = p.id".into()),
-        // Here `id` is the child's own.
-        (Mode::Refresh, format!("{exists} parent_id = id)")),
-        (Mode::Refresh, "SELECT id FROM parent WHERE id NOT IN (SELECT parent_id FROM child)".into()),
-        (Mode::Refresh, "SELECT p.id FROM parent p FULL JOIN child c ON c.parent_id = p.id".into()),
-        (Mode::Refresh, "SELECT id FROM parent ORDER BY n LIMIT 3".into()),
-        (Mode::Refresh, "SELECT id + 1 AS id FROM parent".into()),
-        (Mode::Refresh, "SELECT id FROM parent UNION SELECT id FROM child".into()),
-        (Mode::Refresh, "SELECT id FROM parent WHERE n BETWEEN SYMMETRIC 2 AND 1".into()),
-    ];
-    for (mode, query) in cases {
-        assert_eq!(planned(&query).unwrap().mode, mode, "{query}");
-    }
+fn the_id_is_the_key_columns_or_id_or_the_primary_key() {
+    let key = |output, key_columns: &[&str], primary_key: Option<&str>| {
+        let mut catalog = catalog("", output);
+        let indexes = &mut table(&mut catalog, "parent").indexes;
+        indexes[0].columns = vec![primary_key.unwrap_or_default().into()];
+        indexes[0].primary = primary_key.is_some();
+        planned_in(&catalog, "SELECT 1", key_columns).map(|plan| plan.shape.key)
+    };
+    assert_eq!(key("a id B b", &["b", "\"A\""], Some("id")), Ok(vec![3, 0]));
+    assert_eq!(key("a id", &[], Some("a")), Ok(vec![1]));
+    assert_eq!(key("b a", &[], Some("a")), Ok(vec![1]));
+    assert_eq!(key("id:pair a", &[], None), Ok(vec![2]), "the id is its text, not its JSON");
+    assert!(key("a", &[], None).unwrap_err().contains("no primary key"));
+    assert!(key("a", &["b"], None).unwrap_err().contains("lacks"));
+    assert!(key("id id", &[], None).unwrap_err().contains("several"));
 }
 
 #[test]
-fn a_change_takes_the_shortest_way_to_the_id() {
-    let query = "SELECT p.id FROM parent p JOIN region r ON r.id = p.region_id
-                 LEFT JOIN child c ON c.parent_id = p.id LEFT JOIN toy t ON t.child_id = c.id GROUP BY p.id";
-    let expected = [
-        "parent(id) = the id",
-        "child(parent_id) = the id (mapped)",
-        "toy(child_id) = child(id), then child(parent_id) = the id (mapped)",
-        "region(id) = parent(region_id), then parent(id) = the id",
-    ];
-    assert_eq!(paths(query), expected);
+fn the_default_query_wants_published_rows() {
+    let mut catalog = catalog("", "id");
+    let parent = table(&mut catalog, "parent");
+    assert_eq!(super::default_query(parent), r#"SELECT * FROM "public"."parent""#);
+    parent.columns[2].name = "status".into();
+    assert_eq!(super::default_query(parent), r#"SELECT * FROM "public"."parent" WHERE status = 'published'"#);
 }
 
 #[test]
-fn one_untraced_use_of_a_table_refreshes_for_all_its_changes() {
-    let query = "SELECT p.id FROM parent p JOIN child c ON c.parent_id = p.id WHERE c.n = (SELECT max(n) FROM child)";
-    assert_eq!(paths(query), ["parent(id) = the id", "child refreshes"]);
-}
+fn statements_wrap_the_query() {
+    let statements = returning("id t:text c:pair", "SELECT 1").statements;
+    let select = "SELECT subq.\"id\"::int4, subq.\"t\", to_json(subq.\"c\") FROM (\nSELECT 1\n) subq";
+    assert_eq!(statements.all(&[]), select);
+    assert_eq!(statements.by_ids().sql, format!(r#"{select} WHERE subq."id" = ANY($1::bigint[])"#));
+    let (ids, listed) = ([b"a'\"".to_vec(), vec![0]], r#"concat(subq."id") = ANY( E'{"a''\\""}'::text[])"#);
+    assert_eq!(statements.only(&ids), format!("{select} WHERE {listed}"));
+    assert_eq!(statements.all(&ids), format!("{select} WHERE ({listed}) IS NOT TRUE"));
+    assert!(returning("id a a", "SELECT 1").statements.all(&[]).ends_with(") subq(c0, c1, c2)"));
 
-#[test]
-fn the_guard_judges_calls_and_not_words() {
-    for query in
-        ["SELECT id FROM parent WHERE random() > 0", "SELECT id FROM parent WHERE random() ISNULL AND n ISNULL"]
-    {
-        assert!(planned(query).unwrap_err().contains("VOLATILE"), "{query}");
-    }
-    let harmless = "SELECT id FROM parent random(id) /* random() */ WHERE 'random()' <> 'directus_sessions'";
-    assert_eq!(planned(harmless).unwrap().unobserved, [""; 0]);
-    assert_eq!(planned("SELECT id FROM parent WHERE now() IS NULL").unwrap().unobserved.len(), 1);
-}
-
-#[test]
-fn the_guard_keeps_secrets_in() {
-    let from_users = |selected| planned(&format!("SELECT u.id FROM directus_users u WHERE ({selected}) IS NULL"));
-    for secret in [
-        "password",
-        "U.\"password\"",
-        "u",
-        "(u).email",
-        "to_json(u.*)",
-        "u.to_json",
-        "u.password[1]",
-        "u.to_json[1]",
-        "u.email[u]",
-        "'a' ||-- '\n password --'\n",
-        "SELECT u.* LIMIT 1",
-    ] {
-        assert!(from_users(secret).is_err_and(|error| error.contains("secret")), "{secret}");
-    }
-    for harmless in [
-        "email",
-        "u.email[1]",
-        "'password'",
-        "SELECT count(*) FROM directus_users",
-        "EXISTS (SELECT * FROM directus_users)",
-    ] {
-        assert!(from_users(harmless).is_ok(), "{harmless}");
-    }
+    let by_two = planned_in(&catalog("", "a b:text"), "SELECT 1", &["a", "b"]).unwrap().statements.by_ids();
+    assert!(by_two.sql.ends_with(r#"AND (subq."a", subq."b") IN (SELECT * FROM unnest($1::bigint[], $2::text[]))"#));
+    assert_eq!(by_two.arguments([&br"1:x\:"[..], b"2:"]), [r#"'{"1","2"}'"#, r#"'{"x:",""}'"#]);
 }
 
 #[test]
@@ -116,29 +100,15 @@ fn the_longest_chain_of_operators_fits_the_stack() {
 }
 
 #[test]
-fn the_guard_reads_the_text_as_postgres_does() {
-    let filtered = |condition: &str| planned(&format!("SELECT id FROM parent WHERE {condition}"));
-    for operator in
-        "|| + * / % ^ = <> != < <= > >= -> ->> #> #>> #- @> <@ ? ?| ?& && ~ ~* !~ ~~ & | # << >> @@ @? <-> ^@"
-            .split(' ')
-    {
-        for comment in ["-- it's random()\n", "/* it's random() */"] {
-            assert!(filtered(&format!("n {operator}{comment} n")).is_ok(), "{operator}{comment}");
-        }
+fn the_work_on_a_large_query_is_bounded() {
+    let repeated = |count, part: &dyn Fn(usize) -> String| (1..count).map(part).collect::<String>();
+    let doubling = repeated(40, &|n| format!(", c{n} AS (SELECT id FROM c{0} JOIN c{0} b USING (id))", n - 1));
+    for query in [
+        format!("WITH c0 AS (SELECT 1 AS id){doubling} SELECT id FROM c39"),
+        format!("SELECT id FROM parent WHERE n = {}1{}{}", "(SELECT ".repeat(90), "+1".repeat(4000), ")".repeat(90)),
+        format!("SELECT p.id FROM parent p{}", repeated(1100, &|n| format!(" JOIN abs(1) f{n} ON true"))),
+        format!("SELECT p.id FROM parent p{}", repeated(201, &|n| format!(", child c{n}"))),
+    ] {
+        assert_eq!(planned(&query).unwrap().why_not_faster.unwrap(), "the query is too large to trace", "{query:.50}");
     }
-    for call in ["(n).random > 0", "n[1].random > 0", "(n).random BETWEEN SYMMETRIC 1 AND 2"] {
-        assert!(filtered(call).is_err_and(|error| error.contains("VOLATILE")), "{call}");
-    }
-    assert!(filtered(r#"U&"r\0061ndom"() > 0"#).is_err());
-    assert!(planned("SELECT global.password FROM directus_users global JOIN parent ON true").is_err());
-}
-
-#[test]
-fn a_literal_that_reads_the_clock_brings_a_timer() {
-    let has_timer =
-        |literal| !planned(&format!("SELECT id FROM parent WHERE n > {literal}")).unwrap().unobserved.is_empty();
-    for literal in ["' Now'", "'[now,)'", "'10:00 today'", "$$now$$", "E'yesterday'"] {
-        assert!(has_timer(literal), "{literal}");
-    }
-    assert!(!has_timer("'buy now'") && !has_timer("'now_playing'"));
 }

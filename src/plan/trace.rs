@@ -1,12 +1,13 @@
 //! Follows the links from each table to the id, and writes the lookups that do so in Postgres.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use postgres_protocol::escape::escape_identifier;
 
-use super::catalog::{Catalog, Class, Table};
+use super::catalog::{Catalog, Class, Kind, Table};
 use super::links::Links;
-use super::scope::Term;
+use super::scope::{Passage, Term};
 use super::statements::{Statements, among, parameters};
 use super::{Follow, Input, KeyedQuery, Mode, Plan, Projection, Source, Trace};
 use crate::json::Encoding;
@@ -42,7 +43,7 @@ impl<'a> Tracer<'a> {
         let root = key.first().map_or(0, |term| term.occurrence);
         if key.iter().any(|term| term.occurrence != root) {
             return Err("takes the parts of its id from several tables");
-        } else if key.iter().any(|term| !term.separable) {
+        } else if key.iter().any(|term| !term.is_separable()) {
             return Err("ranks, limits or groups across ids");
         }
         let names: Vec<_> = key.iter().map(|term| term.column.as_str()).collect();
@@ -54,24 +55,22 @@ impl<'a> Tracer<'a> {
 
         let mut tracer =
             Self { catalog, occurrences: &links.occurrences, steps: vec![None; links.occurrences.len()], key };
-        tracer.steps[root] =
-            Some(Step { link: tracer.key.clone(), target: None, joined_on: tracer.key.clone(), hops: 0 });
-        // Cheapest first, so that each occurrence gets its shortest way.
-        loop {
-            let open = links
-                .equalities
-                .iter()
-                .filter(|(from, to)| tracer.steps[from.occurrence].is_none() && tracer.steps[to.occurrence].is_some());
-            let mut pairs: Vec<_> = open.map(|(from, to)| (from.occurrence, to.occurrence)).collect();
-            pairs.sort_unstable();
-            pairs.dedup();
-            let steps = pairs.into_iter().filter_map(|pair| {
-                let between = links.equalities.iter().filter(|(from, to)| (from.occurrence, to.occurrence) == pair);
-                Some((pair.0, tracer.step(&between.collect::<Vec<_>>(), pair.1)?))
-            });
-            let Some((occurrence, step)) = steps.min_by_key(|(_, step)| step.hops) else { return Ok(tracer) };
-            tracer.steps[occurrence] = Some(step);
+        let mut links_to: Vec<BTreeMap<usize, Vec<_>>> = vec![BTreeMap::new(); links.occurrences.len()];
+        for equality @ (from, to) in &links.equalities {
+            links_to[to.occurrence].entry(from.occurrence).or_default().push(equality);
         }
+        let first = Step { link: tracer.key.clone(), target: None, joined_on: tracer.key.clone(), hops: 0 };
+        // Cheapest first, so that each occurrence gets its shortest way.
+        let mut open = BTreeMap::from([((0, root, root), first)]);
+        while let Some(((_, parent, _), step)) = open.pop_first() {
+            if tracer.steps[parent].is_none() {
+                tracer.steps[parent] = Some(step);
+                for (&child, equalities) in &links_to[parent] {
+                    open.extend(tracer.step(equalities, parent).map(|step| ((step.hops, child, parent), step)));
+                }
+            }
+        }
+        Ok(tracer)
     }
 
     fn step(&self, equalities: &[&(Term, Term)], parent: usize) -> Option<Step> {
@@ -97,22 +96,24 @@ impl<'a> Tracer<'a> {
 
     /// Whether each id is better read on its own: see [`Statements::id_by_id`].
     pub fn prefers_id_by_id(&self) -> bool {
-        let grouped = self
-            .steps
-            .iter()
-            .flatten()
-            .filter(|step| step.link != self.key && step.joined_on.iter().any(|term| term.grouped));
-        let mut grouped = grouped.peekable();
+        let is_grouped = |step: &&Step| step.joined_on.iter().any(|term| term.passage == Passage::Grouped);
+        let mut grouped =
+            self.steps.iter().flatten().filter(|step| step.link != self.key).filter(is_grouped).peekable();
         grouped.peek().is_some()
             && grouped.all(|step| step.target.is_none() && self.missing_index(&step.joined_on).is_none())
     }
 
-    /// How changes of `member` reach the ids, where `member` is, or is part of, the table of `occurrence`.
-    pub fn follow(&self, occurrence: usize, member: &Table) -> Follow {
+    /// How changes of `member` reach the ids through each occurrence of `table`, which it is or is a part of.
+    pub fn follows(&self, table: &Table, member: &Table) -> Vec<Follow> {
+        let occurrences = self.occurrences.iter().enumerate().filter(|(_, named)| named.oid == table.oid);
+        occurrences.map(|(occurrence, _)| self.follow(occurrence, member)).collect()
+    }
+
+    fn follow(&self, occurrence: usize, member: &Table) -> Follow {
         let Some(step) = &self.steps[occurrence] else {
             return Follow::Refresh("no equality links it to the id".into());
         };
-        let Some(link) = inputs(member, step.link.iter().map(|term| term.column.as_str())) else {
+        let Some(link) = Input::of(member, step.link.iter().map(|term| term.column.as_str())) else {
             return Follow::Refresh("it is linked by a generated column, which the WAL leaves out".into());
         };
         let mut link_map = None;
@@ -122,12 +123,8 @@ impl<'a> Tracer<'a> {
             };
             link_map = Some(Arc::new(map));
         }
-        let mut chain = vec![step];
-        while let Some(next) =
-            chain.last().and_then(|step| self.steps[step.target.as_ref()?.first()?.occurrence].as_ref())
-        {
-            chain.push(next);
-        }
+        let onward = |step: &&Step| self.steps[step.target.as_ref()?.first()?.occurrence].as_ref();
+        let chain: Vec<_> = std::iter::successors(Some(step), onward).collect();
         let describe = |terms: &[Term]| {
             let names: Vec<_> = terms.iter().map(|term| term.column.as_str()).collect();
             format!(
@@ -191,14 +188,14 @@ impl<'a> Tracer<'a> {
 
     /// A hidden direct cache from each row's identity to its link values, as text.
     fn link_map(&self, table: &Table, link: &[Input]) -> Option<Plan> {
-        let identity = inputs(table, table.identity()?.iter().map(String::as_str)).filter(|_| table.readable)?;
+        let identity = Input::of(table, table.identity()?.iter().map(String::as_str)).filter(|_| table.readable)?;
         let inputs = [link, &identity].concat();
         let key: Vec<_> = (link.len()..inputs.len()).collect();
         let selected = inputs
             .iter()
             .enumerate()
             .map(|(position, input)| format!("{} AS \"{position}\"", escape_identifier(&input.name)));
-        let only = if table.kind == super::catalog::Kind::Partitioned { "" } else { "ONLY " };
+        let only = if table.kind == Kind::Partitioned { "" } else { "ONLY " };
         let query = format!("SELECT {} FROM {only}{}", selected.collect::<Vec<_>>().join(", "), table.sql_name());
         let output: Vec<_> =
             inputs.iter().enumerate().map(|(position, input)| (position.to_string(), input.type_oid)).collect();
@@ -219,14 +216,6 @@ impl<'a> Tracer<'a> {
             statements,
         })
     }
-}
-
-/// The named columns, if the stream has them all.
-pub fn inputs<'n>(table: &Table, names: impl Iterator<Item = &'n str>) -> Option<Vec<Input>> {
-    let streamed = |name| table.column(name).filter(|column| !column.generated);
-    names
-        .map(|name| streamed(name).map(|column| Input { name: column.name.clone(), type_oid: column.type_oid }))
-        .collect()
 }
 
 fn key_term(links: &Links<'_>, position: usize, catalog: &Catalog) -> Option<Term> {

@@ -35,9 +35,15 @@ const ROUTINES: &str = "
     FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
     WHERE proname = ANY($1::text[]::name[]) AND prokind <> 'p' AND prorettype <> 'trigger'::regtype
     UNION ALL
-    SELECT json_build_object('name', oprname, 'is_operator', true, 'volatility', provolatile)::text
+    SELECT json_build_object('name', oprname, 'kind', 'operator', 'volatility', provolatile)::text
     FROM pg_operator o JOIN pg_proc p ON p.oid = oprcode
-    WHERE o.oid >= 16384 AND (oprleft < 16384 OR oprleft = ANY($2)) AND (oprright < 16384 OR oprright = ANY($2))";
+    WHERE o.oid >= 16384 AND (oprleft < 16384 OR oprleft = ANY($2)) AND (oprright < 16384 OR oprright = ANY($2))
+    UNION ALL
+    SELECT json_build_object('name', concat(castsource::regtype, ' AS ', casttarget::regtype), 'kind', 'cast', 'volatility', provolatile)::text
+    FROM pg_cast c JOIN pg_proc p ON p.oid = castfunc JOIN pg_language l ON l.oid = prolang
+    WHERE c.oid >= 16384 AND (provolatile <> 'i' OR lanname NOT IN ('c', 'internal')) AND NOT EXISTS (
+        SELECT FROM pg_type t WHERE t.oid IN (castsource, casttarget)
+          AND t.oid >= 16384 AND t.oid <> ALL($2) AND typname <> ALL($1::text[]::name[]))";
 
 const TABLES: &str = "
     WITH RECURSIVE family(oid) AS (

@@ -88,6 +88,9 @@ fn locks_volatile_functions_and_catalogs_are_refused() {
         ("SELECT DISTINCT ON (id) dice(b), id FROM book b", "VOLATILE function dice"),
         ("SELECT id, 1 OPERATOR(pg_catalog.+) dice(b) AS n FROM book b", "VOLATILE function dice"),
         ("SELECT id, dice(b) AS table FROM book b", "VOLATILE function dice"),
+        ("SELECT id, s.pg_sleep::text FROM book, abs(0) s", "VOLATILE function pg_sleep"),
+        ("SELECT id, $€$'$€$ AS a, random() AS b FROM book WHERE title <> ''", "VOLATILE function random"),
+        ("SELECT id, E''\n'\\'' AS a, random() AS b FROM book", "VOLATILE function random"),
         ("SELECT id ### 1 AS id FROM book", "VOLATILE function ###"),
         ("SELECT shaken(id) AS id FROM book", "VOLATILE function shaken"),
         ("SELECT rolname AS id FROM pg_authid", "system catalog"),
@@ -105,6 +108,8 @@ fn the_secrets_of_directus_are_refused() {
         "SELECT b.id, (SELECT auth_data FROM directus_users) FROM book b",
         "SELECT * FROM directus_users",
         "SELECT id, to_json(u) FROM directus_users u",
+        r#"SELECT id, b"x" FROM directus_users b"#,
+        "SELECT id, interval x FROM directus_users interval",
         "SELECT id, to_json(u.*) FROM directus_users u",
         "SELECT id, (u).password FROM directus_users u",
         "SELECT id, c FROM directus_users u(id, b, c)",
@@ -126,6 +131,7 @@ fn words_in_strings_comments_and_names_never_refuse() {
         "SELECT id FROM book AS random(id)",
         "SELECT id FROM book random(id)",
         "WITH pg_class AS (SELECT id FROM book), random(id) AS (SELECT id FROM pg_class) SELECT id FROM random",
+        r"SELECT id, E'\xc3\xa9' AS a, timezone('UTC', timestamp '2026-01-02') AS b FROM book",
         "SELECT id, substring(title FROM 1 FOR 2) FROM book",
     ];
     let users = [

@@ -62,6 +62,9 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
         CREATE MATERIALIZED VIEW stored AS TABLE book;
         CREATE FUNCTION books(int) RETURNS bigint STABLE LANGUAGE plpgsql
             AS 'BEGIN RETURN (SELECT count(*) FROM book WHERE shelf_id = $1); END';
+        CREATE TYPE tally AS (books bigint);
+        CREATE FUNCTION counted(int) RETURNS tally STABLE RETURN ROW(books($1))::tally;
+        CREATE CAST (int AS tally) WITH FUNCTION counted(int);
         CREATE TABLE offer (id int PRIMARY KEY, ends timestamptz);";
     let foreign = format!(
         "CREATE EXTENSION postgres_fdw;
@@ -82,6 +85,7 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
         ("foreign_partition", "SELECT * FROM mixed"),
         ("materialized", "SELECT * FROM stored"),
         ("function", "SELECT id, books(id) FROM shelf"),
+        ("cast", "SELECT id, id::tally::text AS n FROM shelf"),
         ("clock", "SELECT id, ends > now() AS open FROM offer"),
         ("keyword", "SELECT id, ends > CURRENT_TIMESTAMP AS open FROM offer"),
         ("literal", "SELECT id, ends > 'now' AS open FROM offer"),

@@ -128,6 +128,16 @@ fn a_view_is_followed_through_to_its_tables() {
 }
 
 #[test]
+fn a_whole_row_keeps_its_name_where_ids_are_read_one_by_one() {
+    let world = World::new();
+    let _daemon = world.mirror(&format!("{LIBRARY}; CREATE INDEX ON book (shelf_id)"), &[]);
+    let books = "SELECT shelf_id, json_agg(k1 ORDER BY id) AS books FROM book k1 GROUP BY shelf_id";
+    let shelves =
+        world.cache("shelf", "shelves", &format!("SELECT id, books FROM shelf JOIN ({books}) b ON shelf_id = id"));
+    world.all_follow(&[(shelves, "reread")], &["UPDATE book SET title = 'Zinc' WHERE id = 1"]);
+}
+
+#[test]
 fn link_values_are_compared_as_postgres_compares_them() {
     let world = World::new();
     let _daemon = world.mirror("CREATE EXTENSION citext", &[]);

@@ -8,7 +8,6 @@ use crate::engine::cache::{Cache, Tenure};
 use crate::engine::event::{Event, RereadReport, SyncReport};
 use crate::error::{Error, Result, Scope};
 use crate::observe::Deed;
-use crate::plan::unknown_cache;
 use crate::position::Point;
 use crate::store::{CacheId, Milestone, Op};
 
@@ -85,7 +84,7 @@ impl Mirror {
         let named = |cache: &Cache| cache.space.id.name().is_some_and(|own| name.is_none_or(|name| name == own));
         let unknown = name.filter(|_| !self.caches.all.values().any(named));
         let names = self.caches.all.keys().filter_map(CacheId::name);
-        _ = reply.send(unknown.map_or(Ok(()), |name| Err(unknown_cache(name, names))));
+        _ = reply.send(unknown.map_or(Ok(()), |name| Err(Error::unknown_cache(name, names))));
         self.caches.edit_where(named, |cache| cache.syncs.request(Cause::Request, Some(Point::BEGINNING)));
     }
 

@@ -1,0 +1,97 @@
+//! The rules on cache names, and help with mistyped names.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Bound;
+
+use super::Registration;
+
+/// The name among `known` that a mistyped one most likely means, as a question.
+pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let likeness =
+        |name: &str| strsim::normalized_damerau_levenshtein(&name.to_lowercase(), &typed.trim().to_lowercase());
+    let best = known.into_iter().map(|name| (likeness(name), name)).max_by(|one, other| one.0.total_cmp(&other.0));
+    best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| format!("did you mean {name:?}?"))
+}
+
+/// The cache names in use. No two may share a key, so none is a dotted prefix of another.
+#[derive(Default)]
+pub struct Names(BTreeSet<String>);
+
+impl Names {
+    /// The name in use whose keys `name` would share.
+    pub fn clash(&self, name: &str) -> Option<&str> {
+        let stem = format!("{name}.");
+        let ends = name.match_indices('.').map(|(at, _)| at).chain([name.len()]);
+        let shorter = ends.filter_map(|end| self.0.get(&name[..end]));
+        let longer = self.0.range::<str, _>((Bound::Included(stem.as_str()), Bound::Unbounded)).take(1);
+        shorter.chain(longer.filter(|other| other.starts_with(&stem))).next().map(String::as_str)
+    }
+
+    /// Splits `rows`, of which the first is the registry's own, into those that get their name and those that do not.
+    /// `holders` has the row that held each name before: in a clash the cache that is already running wins.
+    pub fn assign<'a>(
+        rows: &'a [Registration],
+        holders: &HashMap<String, String>,
+    ) -> (Vec<&'a Registration>, Vec<(&'a Registration, String)>) {
+        let mut rows: Vec<_> = rows.iter().enumerate().collect();
+        rows.sort_by_key(|(position, row)| *position > 0 && holders.get(&row.name) != Some(&row.row));
+        let (mut names, mut accepted, mut refused) = (Self::default(), Vec::new(), Vec::new());
+        for (_, row) in rows {
+            match names.claim(&row.name) {
+                Ok(()) => accepted.push(row),
+                Err(error) => refused.push((row, error)),
+            }
+        }
+        (accepted, refused)
+    }
+
+    /// Takes `name`, or says why it cannot be had.
+    pub fn claim(&mut self, name: &str) -> Result<(), String> {
+        let problem = match self.clash(name) {
+            _ if name.is_empty() => return Err("table_name is empty. Fix: name a table or a view".into()),
+            _ if name.len() > 255 => "the name is longer than 255 bytes".to_owned(),
+            _ if name == "sync.force" => "its events would go to the channel that starts full syncs".to_owned(),
+            Some(other) if other == name => format!("the name {name:?} is taken"),
+            Some(other) => format!("the keys of {name:?} would mix with those of {other:?}: one is a dotted prefix"),
+            None => {
+                self.0.insert(name.to_owned());
+                return Ok(());
+            }
+        };
+        Err(format!("{problem}. Fix: give this row another cache_name"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_share_keys_clash() {
+        let mut names = Names::default();
+        for name in ["a.b", "a-b", "ab", "a.c.d", "a.bc"] {
+            names.claim(name).unwrap();
+        }
+        for name in ["a", "a.b", "a.b.c", "a.c", "", "sync.force"] {
+            assert!(names.claim(name).is_err(), "{name}");
+        }
+        assert!(names.claim("a.b").unwrap_err().contains("taken") && names.claim("a").unwrap_err().contains("prefix"));
+        assert!(names.claim(&"x".repeat(255)).is_ok() && names.claim(&"y".repeat(256)).is_err());
+    }
+
+    #[test]
+    fn the_registry_and_then_the_running_cache_win_a_clash() {
+        let rows = [("0", "r"), ("1", "a"), ("2", "a"), ("3", "r"), ("4", "b"), ("5", "b")]
+            .map(|(row, name)| Registration { row: row.into(), name: name.into(), ..Registration::default() });
+        let holders = [("a", "2"), ("r", "3")].map(|(name, row)| (name.into(), row.into())).into();
+        let (accepted, refused) = Names::assign(&rows, &holders);
+        assert_eq!(accepted, [&rows[0], &rows[2], &rows[4]]);
+        assert_eq!(refused.len(), 3);
+    }
+
+    #[test]
+    fn only_a_similar_name_is_suggested() {
+        let suggestions = [" MAHCINE", "order"].map(|typed| did_you_mean(typed, ["line", "machine"]));
+        assert_eq!(suggestions, [Some("did you mean \"machine\"?".into()), None]);
+    }
+}

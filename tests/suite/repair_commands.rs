@@ -7,6 +7,15 @@ fn syncs(world: &World) -> [u64; 2] {
     ["machine", "line"].map(|cache| world.walcache.cache_status(cache).unwrap()["full_syncs"].as_u64().unwrap())
 }
 
+/// Postgres removes a slot's folder with the slot, and a new one has the same name.
+#[track_caller]
+fn recreates_the_slot(world: &World) {
+    let folder = world.postgres.data_dir().join("pg_replslot/walcache_postgres");
+    std::fs::write(folder.join("old"), "").unwrap();
+    world.cli(&["slot", "reset"]).succeeds("Recreated the slot");
+    assert!(folder.exists() && !folder.join("old").exists());
+}
+
 #[test]
 fn resync_and_slot_reset_return_when_done_and_never_empty_a_cache() {
     let world = World::new();
@@ -18,7 +27,7 @@ fn resync_and_slot_reset_return_when_done_and_never_empty_a_cache() {
         assert_eq!(syncs(&world), [2, 1]);
         world.cli(&["resync"]).succeeds("Synced every cache");
         assert_eq!(syncs(&world), [3, 2]);
-        world.cli(&["slot", "reset"]).succeeds("Recreated the slot");
+        recreates_the_slot(&world);
         assert_eq!(syncs(&world), [4, 3]);
     });
     world.follows(&machine(), "UPDATE machine SET name = 'saw'");
@@ -31,11 +40,7 @@ fn slot_reset_backfills_without_a_daemon_and_resync_says_there_is_none() {
     world.mirror(&[MACHINE, LINE].concat(), &[machine(), line()]).terminate();
     world.sql("UPDATE machine SET name = 'saw'; DELETE FROM line WHERE id = 1");
     world.cli(&["resync"]).refuses(1, "not running");
-    // Only a new slot is rid of this.
-    world.sql("SELECT pg_drop_replication_slot('walcache_postgres')");
-    world.sql("SELECT pg_create_logical_replication_slot('walcache_postgres', 'pgoutput', twophase => true)");
-    world.cli(&["slot", "reset"]).succeeds("Recreated the slot");
-    world.postgres.confirms("SELECT NOT two_phase FROM pg_replication_slots");
+    recreates_the_slot(&world);
     world.compare(&machine()).and(world.compare(&line())).unwrap();
     let _daemon = world.run();
     world.follows(&machine(), "UPDATE machine SET name = 'drill'");

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use serde_json::Value;
 
-use super::{Commands, DEADLINE, Redis};
+use super::{Commands, DEADLINE, Redis, Server};
 
 pub type Event = Value;
 
@@ -14,8 +14,8 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    pub fn new(redis: &Redis, name: &str) -> Self {
-        let (mut connection, name) = (redis.connect(), name.to_owned());
+    pub fn new(server: &Server, name: &str) -> Self {
+        let (mut connection, name) = (server.connect(), name.to_owned());
         let (sender, messages) = channel();
         std::thread::spawn(move || {
             connection.set_read_timeout(None).unwrap();

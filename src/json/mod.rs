@@ -12,7 +12,7 @@ mod timestamp;
 
 use postgres_types::Type;
 
-pub use object::members;
+pub use object::{each_member, members};
 pub use string::write_string;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, clap::ValueEnum)]

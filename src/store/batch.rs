@@ -44,13 +44,22 @@ pub(crate) struct Change {
     /// Further keys to delete: the application's, for versions of rows that came and went within the batch, and the
     /// cache's own while it is being removed.
     pub doomed: HashSet<Vec<u8>>,
-    /// Write all keys of each row, whatever its JSON in Redis implies: a sync is checking them.
-    pub thorough: bool,
+    pub scrutiny: Scrutiny,
     /// Send no row events: it is the first fill.
     pub quiet: bool,
     /// Set when it has changed.
     pub record: Option<Record>,
     pub milestone: Option<Milestone>,
+}
+
+/// How far the JSON that Redis holds of a row is taken to vouch for its keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scrutiny {
+    Trust,
+    /// A thorough sync is at work, and a key may have been given a TTL.
+    CheckExpiry,
+    /// The same where a row has, or had, the keys of a read model: all are written.
+    Rewrite,
 }
 
 pub(crate) enum Milestone {

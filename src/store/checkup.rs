@@ -17,7 +17,7 @@ const COMMANDS: &[(&str, usize)] = &[
     ("hget", 2), ("hmget", 2), ("hgetall", 1), ("hset", 3), ("hdel", 2), ("hlen", 1), ("hscan", 2), ("hstrlen", 2),
     ("sadd", 2), ("srem", 2), ("scard", 1), ("sismember", 2), ("smismember", 2), ("srandmember", 1), ("sscan", 2),
     ("zadd", 3), ("zrem", 2), ("zscan", 2), ("zscore", 2), ("xadd", 4),
-    ("exists", 1), ("type", 1), ("scan", 1), ("unlink", 1), ("pexpire", 2), ("pttl", 1),
+    ("exists", 1), ("type", 1), ("scan", 1), ("unlink", 1), ("pexpire", 2), ("pttl", 1), ("persist", 1),
     ("publish", 2), ("subscribe", 1), ("pubsub|channels", 0), ("pubsub|numsub", 0),
     ("watch", 1), ("unwatch", 0), ("ping", 0), ("time", 0), ("info", 0),
 ];

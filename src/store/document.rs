@@ -208,6 +208,12 @@ impl SectionMut<'_> {
         self.edit(id, Rows::delete);
     }
 
+    pub fn get(&mut self, id: &[u8]) -> Option<&[u8]> {
+        self.key.clear();
+        write_string(id, self.key);
+        self.rows.get(self.key)
+    }
+
     pub fn rows(&self) -> usize {
         self.rows.count()
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::fixtures::{LINE, MACHINE, during, every_mode, line, machine};
-use crate::support::{Commands, Oracle, World, eventually, holds, seed};
+use crate::support::{Commands, Oracle, World, equal, eventually, holds, seed};
 
 /// Enough rows for a fill to take many writes.
 const BIG: &str = "
@@ -114,11 +114,38 @@ fn a_forced_sync_covers_the_named_cache_or_all() {
 
 #[test]
 fn the_audit_repairs_what_nothing_else_can_notice() {
-    let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "2s");
+    let world = World::new().with("WALCACHE_GLOBAL_KEY", "off").with("WALCACHE_AUDIT_INTERVAL", "2s");
     world.mirror_every_mode().terminate();
     for Oracle { cache, .. } in every_mode() {
         world.redis.run(&["MSET", &format!("config.{cache}.2"), "{}", &format!("config.{cache}.77"), "{}"]);
     }
     let _daemon = world.run();
     world.recovers_every_mode();
+}
+
+#[test]
+fn a_foreign_ttl_is_found_and_taken_off_rows_and_the_index() {
+    let world = World::new();
+    world.mirror(MACHINE, &[machine()]).terminate();
+    let keys = ["config.machine.1", "config.machine.index"];
+    let expire = || keys.iter().for_each(|key| world.redis.run(&["EXPIRE", key, "5000"]));
+    let are_gone = || equal(keys.map(|key| world.redis.command::<i64>(&["TTL", key])), [-1, -1]);
+    expire();
+    world.cli(&["verify", "machine"]).reports(1, "stale: 1");
+    let _daemon = world.run();
+    world.cli(&["resync"]).succeeds("");
+    assert_eq!(are_gone(), Ok(()));
+    expire();
+    eventually("the repair", are_gone);
+}
+
+#[test]
+fn a_row_that_was_overwritten_while_walcache_was_down_is_repaired_at_start() {
+    let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "off");
+    world.mirror(&format!("{MACHINE} {LINE}"), &[machine(), line()]).terminate();
+    let untouched = world.full_syncs("line");
+    world.redis.run(&["SET", "config.machine.2", r#"{"id":2}"#]);
+    let _daemon = world.run();
+    world.settles(&machine());
+    assert_eq!(world.full_syncs("line"), untouched);
 }

@@ -62,6 +62,18 @@ fn rows_with_a_null_id_are_skipped_and_counted() {
     for (_, name) in &caches {
         world.comes_to(name, "two rows short", |entry| entry["skipped_rows"] == 2);
     }
+    for (change, skipped) in [
+        ("INSERT INTO badge VALUES (NULL, 'd'), (NULL, 'e')", 4),
+        ("UPDATE badge SET name = name", 4),
+        ("DELETE FROM badge WHERE name = 'd'", 3),
+    ] {
+        world.all_follow(&caches, &[change]);
+        for name in ["direct", "refresh"] {
+            assert_eq!(world.reaches(name, "live")["skipped_rows"], skipped, "{name}: {change}");
+        }
+    }
+    world.cli(&["resync", "reread"]).succeeds("");
+    assert_eq!(world.reaches("reread", "live")["skipped_rows"], 3);
     let changes = ["UPDATE badge SET id = 2 WHERE name = 'b'", "UPDATE badge SET id = NULL WHERE name = 'a'"];
     world.all_follow(&caches, &changes);
     for (_, name) in &caches {

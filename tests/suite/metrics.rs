@@ -80,7 +80,7 @@ fn latency_runs_until_a_slow_reread_lands() {
 #[test]
 fn an_audit_counts_only_the_rows_that_it_corrects() {
     let (world, http) = World::serving();
-    let world = world.with("WALCACHE_AUDIT_INTERVAL", "300ms");
+    let world = world.with("WALCACHE_AUDIT_INTERVAL", "300ms").with("WALCACHE_GLOBAL_KEY", "off");
     let daemon = world.mirror(MACHINE, &[machine()]);
     let corrected = r#"cache_audit_corrected_rows_total{cache="machine"}"#;
     let audits = world.full_syncs("machine") + 3;

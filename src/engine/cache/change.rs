@@ -85,11 +85,16 @@ fn project(
         cache.pending.departed.push(id.to_vec());
     }
 
+    let passes = |tuple: Tuple<'_>| {
+        projection.filter.as_ref().map_or(Some(true), |filter| filter.passes(&|at| tuple.get(positions[at])))
+    };
+    if old.is_some_and(|old| old_id.is_none() && passes(old) == Some(true)) {
+        cache.record.skipped = cache.record.skipped.saturating_sub(1);
+    }
     let mut outcome = None;
     if let Some(new) = new {
         let value = |at: usize| new.get(positions[at]);
-        let passes = projection.filter.as_ref().map_or(Some(true), |filter| filter.passes(&value));
-        outcome = match (new_id, passes) {
+        outcome = match (new_id, passes(new)) {
             (None, passes) => {
                 cache.record.skipped += u64::from(passes == Some(true));
                 None

@@ -20,7 +20,7 @@ use self::reread_queue::{MAX_UNREADABLE, RereadQueue};
 use self::sync_queue::{Cause, SyncQueue};
 use crate::plan::{Mode, Model, Plan};
 use crate::position::{Point, now_micros};
-use crate::store::{Change, Lease, Op, Record, Row, Space};
+use crate::store::{Change, Lease, Op, Record, Row, Scrutiny, Space};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tenure {
@@ -175,6 +175,7 @@ impl Cache {
         self.supersede(None);
         self.pending.truncate();
         self.dead_letters.clear();
+        self.record.skipped = 0;
     }
 
     pub fn should_retry_unreadable(&self) -> bool {
@@ -213,7 +214,11 @@ impl Cache {
         let (cause, record) = (self.syncs.cause(), &mut self.record);
         let is_checked = self.pending.thorough
             || self.syncs.running.as_ref().is_some_and(|running| running.request.cause.is_thorough());
-        let thorough = is_checked && (self.space.model.is_some() || record.has_copies);
+        let scrutiny = match (is_checked, self.space.model.is_some() || record.has_copies) {
+            (false, _) => Scrutiny::Trust,
+            (true, false) => Scrutiny::CheckExpiry,
+            (true, true) => Scrutiny::Rewrite,
+        };
         record.needs_sync = cause.is_some_and(Cause::is_repair);
         if let Some(model) = self.plan.as_ref().map(|plan| plan.model.as_deref()) {
             record.has_copies = model.is_some_and(Model::needs_copy) || record.has_copies && record.needs_sync;
@@ -240,7 +245,7 @@ impl Cache {
             dead_letters,
             misfits,
             doomed,
-            thorough,
+            scrutiny,
             quiet,
             record: changed,
             milestone,

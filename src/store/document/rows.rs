@@ -65,6 +65,11 @@ impl Rows {
         self.changes.drain(..)
     }
 
+    pub(super) fn get(&self, key: &[u8]) -> Option<&[u8]> {
+        let member = self.index.find(self.hasher.hash_one(key), |slot| slot.has_key(key, &self.bytes))?.range();
+        Some(&self.bytes[member.start + key.len() + ",:".len()..member.end])
+    }
+
     pub(super) fn put(&mut self, key: &[u8], json: &[u8]) {
         let hash = self.hasher.hash_one(key);
         let Some(slot) = self.index.find_mut(hash, |slot| slot.has_key(key, &self.bytes)) else {

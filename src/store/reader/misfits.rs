@@ -64,7 +64,8 @@ impl Reader {
             let mut check = |command: &mut Cmd, holds: Check| checks.push((position, command.take(), holds));
             let key = space.row_key(id);
             match (json.map(<[u8]>::to_vec), space.model.as_ref().filter(|model| model.needs_copy())) {
-                (_, None) => {}
+                (None, None) => {}
+                (Some(_), None) => check(cmd("PTTL").arg(&key), Box::new(|reply| !matches!(reply, Value::Int(0..)))),
                 (None, _) => check(cmd("EXISTS").arg(&key), Box::new(|reply| reply == Value::Int(0))),
                 (Some(json), Some(model)) => {
                     let expires = model.ttl_seconds.is_some();

@@ -5,7 +5,7 @@ mod neighbours;
 pub(super) mod scan;
 mod server;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use redis::{Cmd, Pipeline, Value, cmd};
@@ -110,6 +110,17 @@ impl Reader {
             command
         });
         Ok(values.await?.into_iter().map(|value| value == Value::Int(1)).collect())
+    }
+
+    /// Those of `ids` whose own key has a TTL.
+    pub(super) async fn expiring<'a>(&self, space: &Space, ids: &[&'a [u8]]) -> Result<HashSet<&'a [u8]>> {
+        let ids = if space.stem.is_some() { ids } else { &[] };
+        let replies = self.each(ids.iter().map(|id| cmd("PTTL").arg(space.row_key(id)).take()), 0).await?;
+        Ok(ids.iter().zip(replies).filter(|(_, ttl)| matches!(ttl, Value::Int(0..))).map(|(id, _)| *id).collect())
+    }
+
+    pub(super) async fn index_expires(&self, space: &Space) -> Result<bool> {
+        Ok(self.link.ask::<i64>(cmd("PTTL").arg(&space.index)).await? >= 0)
     }
 
     /// About how many bytes the cache's ids and rows take, from a sample.

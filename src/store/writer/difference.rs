@@ -6,7 +6,7 @@ use super::entries::EntryWrites;
 use super::events::{Events, MAX_SNAPSHOT_BYTES};
 use crate::error::Result;
 use crate::store::Space;
-use crate::store::batch::{Change, Milestone, Written};
+use crate::store::batch::{Change, Milestone, Scrutiny, Written};
 use crate::store::connection::transaction::Transaction;
 use crate::store::reader::{PAGE, Reader};
 use crate::store::rows::{Op, Row, Rows};
@@ -20,6 +20,8 @@ pub(super) struct Difference<'a> {
     /// For a snapshot event: the count, and the rows if they are few.
     pub snapshot: Option<(u64, Option<Rows>)>,
     mended: u64,
+    /// Someone has given the index a TTL.
+    index_expires: bool,
 }
 
 impl<'a> Difference<'a> {
@@ -41,8 +43,10 @@ impl<'a> Difference<'a> {
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
         let (compared, looked_up) = (ids(&compares), ids(&looks_up));
         let mut held = OldRows { change, reader, ids: &compared, page: Vec::new().into_iter(), largest: None };
-        let (fetched, indexed) = tokio::join!(held.fetch(), reader.indexed(space, &looked_up));
-        let mut indexed = fetched.and(indexed)?.into_iter();
+        let checked = if change.scrutiny == Scrutiny::CheckExpiry { &compared[..] } else { &[] };
+        let ((), indexed, expiring) =
+            tokio::try_join!(held.fetch(), reader.indexed(space, &looked_up), reader.expiring(space, checked))?;
+        let (mut indexed, rewrite) = (indexed.into_iter(), change.scrutiny == Scrutiny::Rewrite);
         let (mut rows, mut growth, mut mended, mut entries) = (Vec::new(), 0, 0, EntryWrites::default());
         entries.remove_listed(change, reader).await?;
         for row in change.rows.iter().collect::<Vec<_>>() {
@@ -51,11 +55,11 @@ impl<'a> Difference<'a> {
             growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
             let same = row.op == Op::Offer && old.as_deref() == Some(row.json) && was_there == Some(true);
             mended += u64::from(row.op == Op::Offer && !change.quiet && !same);
-            if !same || change.thorough {
+            if !same || rewrite || expiring.contains(row.id) {
                 rows.push((row, announces && !change.quiet && !same && (row.exists() || was_there == Some(true))));
             }
             if space.model.is_some() {
-                entries.add(space, row, old.as_deref(), change.thorough);
+                entries.add(space, row, old.as_deref(), rewrite);
             }
         }
         let mut snapshot = None;
@@ -64,7 +68,9 @@ impl<'a> Difference<'a> {
             let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
             snapshot = Some((count.saturating_add_signed(growth), rows));
         }
-        Ok(Self { change, rows, entries, snapshot, mended })
+        let ends_check = change.scrutiny != Scrutiny::Trust && change.milestone.is_some();
+        let index_expires = ends_check && reader.index_expires(space).await?;
+        Ok(Self { change, rows, entries, snapshot, mended, index_expires })
     }
 
     /// The commands for its rows, index entries and dead letters.
@@ -103,8 +109,11 @@ impl<'a> Difference<'a> {
                     transaction.push(command).await?;
                 }
             }
-        } else if self.change.thorough && milestone.is_some() {
+        } else if self.change.scrutiny == Scrutiny::Rewrite && milestone.is_some() {
             transaction.push(cmd("UNLINK").arg(&space.copies).take()).await?;
+        }
+        if self.index_expires {
+            transaction.push(cmd("PERSIST").arg(&space.index).take()).await?;
         }
         self.entries.write(transaction).await?;
         for (id, reason) in dead_letters {
@@ -135,7 +144,7 @@ struct OldRows<'a> {
 
 impl OldRows<'_> {
     async fn fetch(&mut self) -> Result<()> {
-        let Change { space, rows, thorough, .. } = self.change;
+        let Change { space, rows, scrutiny, .. } = self.change;
         let count = match self.largest {
             _ if self.ids.is_empty() => return Ok(()),
             None if space.model.is_some() && rows.iter().any(|row| !row.exists()) => 16,
@@ -146,7 +155,7 @@ impl OldRows<'_> {
         (ids, self.ids) = self.ids.split_at(count.min(self.ids.len()));
         let mut page = self.reader.rows_of_size(space, ids, rows.bytes() + self.largest.unwrap_or(0)).await?;
         // The format or the TTL may just have changed, and with it the place of the rows' JSON.
-        if *thorough && page.contains(&None) {
+        if *scrutiny == Scrutiny::Rewrite && page.contains(&None) {
             let elsewhere = Space { has_copies: !space.has_copies, ..Space::clone(space) };
             let others = self.reader.rows_of_size(&elsewhere, ids, rows.bytes()).await?;
             page = page.into_iter().zip(others).map(|(here, there)| here.or(there)).collect();

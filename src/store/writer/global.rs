@@ -8,6 +8,7 @@ use redis::cmd;
 
 use super::damage::Damage;
 use crate::error::Result;
+use crate::json;
 use crate::store::Space;
 use crate::store::batch::Change;
 use crate::store::connection::transaction::Transaction;
@@ -61,19 +62,39 @@ impl Global {
         for (estimate, (space, filled)) in by_size {
             global.admit(space, filled, estimate).await?;
         }
-        global.read_foreign().await?;
+        let value = global.reader.global().await?.unwrap_or_default();
+        let entries = json::members(&value).unwrap_or_default();
+        global.cross_check(&entries);
+        global.set_foreign(entries);
         Ok(global)
     }
 
+    /// Rows and their entries are written together. Where they differ, someone changed one while nobody was tracking.
+    fn cross_check(&mut self, entries: &[(String, &[u8])]) {
+        let entries: HashMap<_, _> = entries.iter().map(|(label, rows)| (label.as_str(), *rows)).collect();
+        for (name, member) in &self.members {
+            let Some(entry) = self.document.label(name).and_then(|label| entries.get(label)) else { continue };
+            let Some(mut section) = self.document.section(name) else { continue };
+            let mut agree = true;
+            json::each_member(entry, |id, row| agree &= section.get(id.as_bytes()) == Some(row));
+            if !agree {
+                self.damage.report(&member.space.id);
+            }
+        }
+    }
+
     pub async fn read_foreign(&mut self) -> Result<()> {
-        let value = self.reader.global().await?;
-        let entries = value.as_deref().and_then(crate::json::members).unwrap_or_default().into_iter();
+        let value = self.reader.global().await?.unwrap_or_default();
+        self.set_foreign(json::members(&value).unwrap_or_default());
+        Ok(())
+    }
+
+    fn set_foreign(&mut self, entries: Vec<(String, &[u8])>) {
         let filled = self.members.iter().filter(|(_, member)| member.filled).filter_map(|(name, _)| self.label(name));
         let ours: HashSet<_> = filled.chain(self.retired.iter().cloned()).collect();
-        let foreign = entries.filter(|(name, _)| !ours.contains(name));
+        let foreign = entries.into_iter().filter(|(name, _)| !ours.contains(name));
         self.document.set_foreign(foreign.map(|(name, value)| (name, value.to_vec())).collect());
         self.diverged = true;
-        Ok(())
     }
 
     fn label(&self, cache: &str) -> Option<String> {

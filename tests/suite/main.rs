@@ -28,6 +28,7 @@ mod least_privilege;
 mod library;
 mod lifecycle;
 mod limits;
+mod manual;
 mod metrics;
 mod no_harm;
 mod one_exec;

@@ -59,8 +59,10 @@ async fn postgres(config: &Arc<Config>, found: &mut Vec<Finding>) -> Result<()> 
     let state = async { Reader::connect(&config.redis, &config.keys).await?.state().await }.await;
     let holders = state.map(|state| state.holders()).unwrap_or_default();
     let (caches, refused) = Names::assign(&database.registry.registrations, &holders);
-    for registration in caches.into_iter().filter(|row| row.name != REGISTRY_CACHE) {
-        match cache(config, &database, registration).await {
+    for (position, registration) in caches.iter().enumerate().filter(|(_, row)| row.name != REGISTRY_CACHE) {
+        let alias =
+            caches[..position].iter().try_for_each(|earlier| registration.check_alias(earlier)).map_err(Error::cache);
+        match alias.and(cache(config, &database, registration).await) {
             Ok(findings) => found.extend(findings),
             Err(error) if error.scope == Scope::Session => return Err(error),
             Err(error) => found.push(Finding::Problem(error.context(label(&registration.name)))),

@@ -179,6 +179,6 @@ fn name(typed: &str) -> Result<String, &'static str> {
     if may_hold_password(typed) { Err("a URL goes after --database-url or --redis-url") } else { Ok(typed.to_owned()) }
 }
 
-fn positive(typed: &str) -> Result<u32, std::num::ParseIntError> {
-    typed.trim().parse().map(std::num::NonZeroU32::get)
+fn positive(typed: &str) -> Result<u32, &'static str> {
+    typed.trim().parse().ok().filter(|&number| number > 0).ok_or("give a whole number from 1 to 4294967295")
 }

@@ -13,6 +13,18 @@ pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -
     best.filter(|(likeness, _)| *likeness >= 0.5).map(|(_, name)| format!("did you mean {name:?}?"))
 }
 
+impl Registration {
+    /// `global:config` has no room for both an alias and a cache of that name, unless the cache has the alias too.
+    pub fn check_alias(&self, other: &Self) -> Result<(), String> {
+        let hides = |with: &Self, named: &Self| with.alias.as_ref() == Some(&named.name) && named.alias != with.alias;
+        if hides(self, other) || hides(other, self) {
+            let problem = format!("an alias and a name are the same in this cache and {:?}", other.name);
+            return Err(format!("{problem}. Fix: choose another, or give both caches that alias"));
+        }
+        Ok(())
+    }
+}
+
 /// The cache names in use. No two may share a key, so none is a dotted prefix of another.
 #[derive(Default)]
 pub struct Names(BTreeSet<String>);

@@ -58,3 +58,16 @@ fn an_alias_goes_to_no_stale_cache_and_a_newcomer_of_its_name_gives_way() {
     world.reaches("hall_v1", "live");
     assert_eq!(world.redis.get("alias.hall").unwrap(), "hall_v1");
 }
+
+#[test]
+fn add_and_doctor_know_that_an_alias_cannot_be_another_caches_name() {
+    let world = World::new();
+    world.sql(LINE);
+    world.cli(&["add", "line", "--alias", "floor"]).succeeds("Added");
+    world.cli(&["add", "line", "--name", "other", "--alias", "line"]).refuses(1, "an alias and a name");
+    world.cli(&["add", "line", "--name", "floor"]).refuses(1, "an alias and a name");
+    world.cli(&["add", "line", "--name", "floor", "--alias", "floor"]).succeeds("Added");
+    world.cli(&["doctor"]).succeeds("No problems");
+    world.register_with("line", &[("cache_name", "other"), ("alias", "line")]);
+    world.cli(&["doctor"]).reports(1, "cache other: an alias and a name");
+}

@@ -119,30 +119,11 @@ impl Entries {
         Ok(changed)
     }
 
-    /// `global:config` has no room for both an alias and a cache of that name, unless the cache has the alias too.
-    /// The row that came or was edited later gives way.
+    /// Of two rows whose alias and name clash, the one that came or was edited later gives way.
     pub fn check_alias(&self, entry: &Entry) -> Result<()> {
-        let clashes = |with: &Registration, named: &Registration| {
-            with.alias.as_ref() == Some(&named.name) && named.alias != with.alias
-        };
-        let own = &entry.registration;
-        let by_alias = own
-            .alias
-            .as_ref()
-            .and_then(|alias| self.by_name.get(alias))
-            .filter(|other| clashes(own, &other.registration));
-        let by_name = self
-            .aliased
-            .iter()
-            .filter_map(|name| self.by_name.get(name))
-            .filter(|other| clashes(&other.registration, own));
-        match by_alias.into_iter().chain(by_name).find(|other| other.number < entry.number) {
-            Some(Entry { registration: other, .. }) => {
-                Err(Error::cache(format_args!("an alias and a name are the same in this cache and {:?}", other.name))
-                    .fix("choose another, or give both caches that alias"))
-            }
-            None => Ok(()),
-        }
+        let suspects = entry.registration.alias.iter().chain(&self.aliased).filter_map(|name| self.by_name.get(name));
+        let mut earlier = suspects.filter(|other| other.number < entry.number);
+        earlier.try_for_each(|other| entry.registration.check_alias(&other.registration)).map_err(Error::cache)
     }
 }
 

@@ -22,7 +22,7 @@ const COLUMNS: &str = "
 /// Inserts a row with these columns, unless it would not count or its name cannot be had.
 pub(crate) async fn insert(worker: &Worker, config: &Config, mut row: Map<String, Value>) -> Result<()> {
     let registry = read(worker, config).await?;
-    let (table, name) = (&registry.sql_name, Registration::from_row(&row).name);
+    let (table, new) = (&registry.sql_name, Registration::from_row(&row));
     promptly(worker.batch_execute(BEGIN)).await?;
     fit(worker, &registry, &mut row).await?;
     let columns = row.keys().map(|name| escape_identifier(name)).collect::<Vec<_>>().join(", ");
@@ -35,15 +35,18 @@ pub(crate) async fn insert(worker: &Worker, config: &Config, mut row: Map<String
     // Read back as the daemon will read it, so that the two cannot disagree on what counts.
     let after = read(worker, config).await?;
     if !after.registrations.iter().any(|row| row.row == id) {
-        return Err(match after.not_in_directus.iter().find(|left_out| left_out.0 == name) {
+        return Err(match after.not_in_directus.iter().find(|left_out| left_out.0 == new.name) {
             Some((_, table)) => Error::cache(format_args!("{table:?} is not in directus_collections"))
                 .fix("make it a collection in Directus's data model first"),
             None => Error::cache("the new row does not count").fix(format_args!("check the triggers on {table}")),
         });
     }
     let mut names = Names::default();
-    after.registrations.iter().filter(|row| row.row != id).for_each(|row| _ = names.claim(&row.name));
-    names.claim(&name).map_err(|problem| Error::cache(problem).fix_instead("choose another with --name"))?;
+    for other in after.registrations.iter().filter(|row| row.row != id) {
+        _ = names.claim(&other.name);
+        new.check_alias(other).map_err(Error::cache)?;
+    }
+    names.claim(&new.name).map_err(|problem| Error::cache(problem).fix_instead("choose another with --name"))?;
     promptly(worker.batch_execute("COMMIT")).await
 }
 

@@ -10,6 +10,7 @@ const SCHEMA: &str = r#"
     CREATE FUNCTION dice(book) RETURNS float LANGUAGE sql AS 'SELECT random()';
     CREATE FUNCTION shake(int, int) RETURNS int LANGUAGE sql AS 'SELECT $1 + $2';
     CREATE OPERATOR ### (leftarg = int, rightarg = int, function = shake);
+    CREATE OPERATOR <+> (leftarg = int, rightarg = int, function = shake);
     CREATE AGGREGATE shaken(int) (sfunc = shake, stype = int);
     CREATE TABLE directus_users (
         id int PRIMARY KEY, email text, password text, token text, tfa_secret text, auth_data json);
@@ -92,6 +93,7 @@ fn locks_volatile_functions_and_catalogs_are_refused() {
         ("SELECT id, $€$'$€$ AS a, random() AS b FROM book WHERE title <> ''", "VOLATILE function random"),
         ("SELECT id, E''\n'\\'' AS a, random() AS b FROM book", "VOLATILE function random"),
         ("SELECT id ### 1 AS id FROM book", "VOLATILE function ###"),
+        ("SELECT id <+> 1 AS id FROM book", "VOLATILE function <+>"),
         ("SELECT shaken(id) AS id FROM book", "VOLATILE function shaken"),
         ("SELECT rolname AS id FROM pg_authid", "system catalog"),
         ("SELECT id, (SELECT count(*) FROM pg_catalog.pg_settings) FROM book", "system catalog"),

@@ -26,7 +26,8 @@ pub(crate) enum Scope {
     Gap,
     /// The slot is of no more use: like a gap, with a new slot.
     Slot,
-    /// Everything restarts from the checkpoint. At first start this means bad settings, and the daemon exits.
+    /// Everything restarts from the checkpoint, or just the job whose own connection it was. At first start this means
+    /// bad settings, and the daemon exits.
     Session,
 }
 

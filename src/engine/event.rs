@@ -9,7 +9,7 @@ use super::cache::sync_queue::Briefing;
 use super::mirror::barriers::Barrier;
 use super::planning::wanted::Plans;
 use crate::error::Result;
-use crate::postgres::Snapshot;
+use crate::postgres::read::Moment;
 use crate::store::{CacheId, Misfit, Rows};
 
 pub(super) enum Event {
@@ -49,7 +49,7 @@ pub(super) enum Traced {
 pub(super) enum SyncReport {
     /// It is about to take its snapshot.
     Begin(oneshot::Sender<Briefing>),
-    Snapshot(Snapshot),
+    Snapshot(Moment),
     Misfits(Vec<Misfit>),
     Rows(Rows),
     Ended(Result<Synced>, Duration),

@@ -25,7 +25,7 @@ const COMMANDS: &[(&str, usize)] = &[
 const ON_A_CLUSTER: &[(&str, usize)] = &[("asking", 0), ("client|setname", 1), ("client|list", 0), ("client|kill", 1)];
 
 /// What comes after the prefix in the keys that walcache writes. The first two are channels too.
-const FAMILIES: [&str; 5] = ["config.", "walcache:", "lookup.", "sorted.", "alias."];
+const NAMESPACES: [&str; 5] = ["config.", "walcache:", "lookup.", "sorted.", "alias."];
 
 pub(crate) async fn check(address: &Address, keys: &Keys, found: &mut Vec<Finding>) -> Result<()> {
     let reader = Reader::connect(address, keys).await?;
@@ -100,8 +100,8 @@ async fn denied(link: &Link, keys: &Keys) -> Result<Vec<String>> {
         let words: Vec<_> = name.split('|').chain(std::iter::repeat_n(own.as_str(), count)).collect();
         rules.extend(lacks_command(&words).await?.then(|| format!("+{name}")));
     }
-    let prefix = own.strip_suffix(FAMILIES[1]).unwrap_or_default();
-    let families = FAMILIES.map(|family| format!("{prefix}{family}"));
+    let prefix = own.strip_suffix(NAMESPACES[1]).unwrap_or_default();
+    let families = NAMESPACES.map(|family| format!("{prefix}{family}"));
     let patterns = families.iter().map(|start| (start, starting_with(start)));
     let global = keys.global.iter().map(|key| (key, starting_with(key).trim_end_matches('*').to_owned()));
     let places = patterns.clone().chain(global).map(|place| ("append", '~', place));

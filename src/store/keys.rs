@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 use crate::plan::Model;
 
 /// A cache that users registered, or a link map that serves some of them.
+///
+/// The WAL does not say which parent a changed row had. A link map remembers it: it is a hidden direct cache from a
+/// table's key to the columns that link it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum CacheId {
     Named(Arc<str>),
@@ -21,6 +24,10 @@ impl CacheId {
             Self::Named(name) => Some(name),
             Self::Links(_) => None,
         }
+    }
+
+    pub fn is_link_map(&self) -> bool {
+        matches!(self, Self::Links(_))
     }
 
     /// Its field in the state hash.

@@ -32,7 +32,7 @@ impl Space {
 
     /// The hash that has the rows' JSON, if their own keys do not.
     pub(super) fn json_hash(&self) -> Option<&str> {
-        if self.stem.is_none() { Some(&self.index) } else { self.has_copies.then_some(&self.copies) }
+        if self.id.is_link_map() { Some(&self.index) } else { self.has_copies.then_some(&self.copies) }
     }
 
     /// The channel of its events.
@@ -54,7 +54,7 @@ impl Space {
     }
 
     pub(super) fn count_command(&self) -> Cmd {
-        cmd(if self.stem.is_some() { "SCARD" } else { "HLEN" }).arg(&self.index).take()
+        cmd(if self.id.is_link_map() { "HLEN" } else { "SCARD" }).arg(&self.index).take()
     }
 
     /// Starts a command on rows: `on_keys` if each has its own key, else `on_fields` with the hash.

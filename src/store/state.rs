@@ -126,6 +126,8 @@ pub(crate) struct State {
     pub left_out: Vec<String>,
     /// If the keys are spread over a cluster, the servers that hold all of the checkpoint, or `writing` if none may.
     pub nodes: String,
+    /// Entries of `global:config` that were ours, and may still be there.
+    pub(super) retired: Vec<String>,
     pub(super) global_key: Option<String>,
     pub(super) sequences: HashMap<CacheId, u64>,
     pub(super) counts: HashMap<CacheId, u64>,
@@ -191,6 +193,7 @@ impl State {
             checkpoint: checkpoint.and_then(|(lsn, resume)| Checkpoint::parse(lsn, resume)),
             refusals: json(fields.get("refusals")).unwrap_or_default(),
             left_out: json(fields.get("left_out")).unwrap_or_default(),
+            retired: json(fields.get("retired")).unwrap_or_default(),
             global_key: fields.get("global_key").filter(|key| !key.is_empty()).cloned(),
             nodes: fields.get("nodes").cloned().unwrap_or_default(),
             evictions: json(fields.get("evictions")),

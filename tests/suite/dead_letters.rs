@@ -99,3 +99,21 @@ fn a_first_fill_lists_them_and_truncate_clears_them() {
         lists_none(&world, cache);
     }
 }
+
+#[test]
+fn a_new_query_is_tried_on_all_of_them_and_one_that_still_fails_leaves_them_out() {
+    let world = World::new();
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t SELECT generate_series(1, 400), 1";
+    let _daemon = world.mirror(schema, &[]);
+    world.settles(&world.cache("t", "c", "SELECT id, 1 / n AS x FROM t"));
+    for round in 1..=3 {
+        world.sql(&format!("UPDATE t SET n = 0 WHERE n = 1 AND id <= {round}00"));
+        world.comes_to("c", "with dead letters", |entry| entry["dead_letters"] == round * 100);
+    }
+    for (column, rows, dead_letters) in [("2 / n", 100, 300), ("n + 1", 400, 0)] {
+        world.sql(&format!("UPDATE kv_cache_table SET query_source = 'SELECT id, {column} AS x FROM t'"));
+        world.cli(&["wait"]).succeeds("");
+        let entry = world.reaches("c", "live");
+        assert_eq!([&entry["rows"], &entry["dead_letters"]], [rows, dead_letters]);
+    }
+}

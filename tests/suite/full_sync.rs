@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::fixtures::{LINE, MACHINE, during, every_mode, line, machine};
-use crate::support::{Commands, Oracle, World, equal, eventually, holds, seed};
+use crate::support::{Commands, Oracle, Proxy, World, equal, eventually, holds, seed};
 
 /// Enough rows for a fill to take many writes.
 const BIG: &str = "
@@ -145,7 +145,33 @@ fn a_row_that_was_overwritten_while_walcache_was_down_is_repaired_at_start() {
     world.mirror(&format!("{MACHINE} {LINE}"), &[machine(), line()]).terminate();
     let untouched = world.full_syncs("line");
     world.redis.run(&["SET", "config.machine.2", r#"{"id":2}"#]);
-    let _daemon = world.run();
+    // The first commit rewrites the global key, which is what gives the row away.
+    let proxy = Proxy::to(world.redis.port());
+    proxy.lose_reply_to(&["origin", "EXEC\r\n"]);
+    let daemon = world.walcache.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port())).spawn(&["run"]);
+    daemon.logs("reconnecting");
     world.settles(&machine());
     assert_eq!(world.full_syncs("line"), untouched);
+}
+
+#[test]
+fn a_row_does_not_go_back_when_its_cache_turns_direct_during_a_backlog() {
+    let world = World::new();
+    let proxy = Proxy::to(world.postgres.port());
+    let world = world.with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", proxy.port()));
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, n int, pad text); INSERT INTO t VALUES (1, 0, repeat('a', 1500))";
+    let _daemon = world.mirror(schema, &[]);
+    let cache = world.cache("t", "c", "SELECT id, n + 0 AS n FROM t");
+    world.settles_as(&cache, "reread");
+    proxy.slow_down(Duration::from_millis(10));
+    world.sql("DO $$ BEGIN FOR i IN 1..4000 LOOP UPDATE t SET n = i; COMMIT; END LOOP; END $$");
+    world.converges(&cache);
+    let (events, syncs) = (world.subscribe("c"), world.full_syncs("c"));
+    world.sql("UPDATE kv_cache_table SET query_source = 'SELECT id, n FROM t'");
+    let values: Vec<_> = events.through("snapshot").iter().filter_map(|event| event["row"]["n"].as_u64()).collect();
+    assert!(values.iter().all(|&n| n == 4000), "{values:?}");
+    proxy.mend();
+    world.settles_as(&cache, "direct");
+    world.follows(&cache, "UPDATE t SET n = 0");
+    assert_eq!(world.full_syncs("c"), syncs + 1);
 }

@@ -1,6 +1,6 @@
 //! Lookups, sorted sets, hashes, TTLs and invalidation.
 
-use crate::fixtures::toasted;
+use crate::fixtures::{LINE, toasted};
 use crate::support::{Commands, Model, Oracle, Process, Signal, World, equal, eventually, holds, seed};
 
 const ITEM: &str = "
@@ -209,4 +209,46 @@ fn a_ttl_has_up_to_a_tenth_added_and_is_not_renewed_for_a_cache_in_error() {
     eventually("the rows to expire", || equal(world.redis.keys("config.short."), ["config.short.index"]));
     world.sql("UPDATE kv_cache_table SET query_source = 'SELECT * FROM item' WHERE cache_name = 'short'");
     world.settles(&expiring("short", 2));
+}
+
+#[test]
+fn a_foreign_ttl_is_taken_off_every_key() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[]);
+    let model = Model { lookups: vec!["name"], sorted_by: vec!["id"], hash: true, ..Model::default() };
+    let oracle = Oracle::new("c", "SELECT * FROM line").modelled(model);
+    world.register_oracle("line", &oracle, &[]);
+    world.settles(&oracle);
+    let keys = ["config.c.1", "config.c.index", "lookup.c.name.north", "sorted.c.id", "walcache:rows:cache:c"];
+    keys.iter().for_each(|key| world.redis.run(&["EXPIRE", key, "1000"]));
+    world.cli(&["resync"]).succeeds("");
+    assert_eq!(keys.map(|key| world.redis.command::<i64>(&["TTL", key])), [-1; 5]);
+}
+
+#[test]
+fn keys_that_only_look_like_lookups_are_the_applications() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[Oracle::table("line")]);
+    let syncs = world.full_syncs("line");
+    world.redis.run(&["MSET", "lookup.line.hits", "1", "sorted.line.hits", "1"]);
+    world.follows(&Oracle::table("line"), "UPDATE line SET name = 'new'");
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!((world.full_syncs("line"), world.redis.get("lookup.line.hits")), (syncs, Some("1".into())));
+}
+
+#[test]
+fn rows_with_a_ttl_are_renewed_while_damage_is_repaired() {
+    let world = World::new();
+    let slow = "CREATE FUNCTION slow(t text) RETURNS text IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_sleep(0.15); RETURN t; END';";
+    let _daemon = world.mirror(&[LINE, slow].concat(), &[]);
+    let query = "SELECT id, slow(name) AS name FROM line";
+    world.register_with("line", &[("cache_name", "c"), ("query_source", query), ("ttl_seconds", "2")]);
+    let syncs = world.full_syncs("c");
+    // Damage that follows a repair rests for longer than the TTL before its own.
+    for round in 1..=2 {
+        world.redis.run(&["DEL", "config.c.1"]);
+        world.has_synced("c", syncs + round);
+    }
+    world.reaches("c", "live");
 }

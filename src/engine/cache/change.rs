@@ -77,8 +77,8 @@ fn project(
         (Kind::Update, None) => new_id,
         _ => id_of(old, &mut scratch.old_id)?.then_some(&scratch.old_id[..]),
     };
-    let is_link_map = cache.space.id.name().is_none();
-    if let Some(id) = old_id.filter(|id| is_link_map && cache.pending.rows.get(id).is_none()) {
+
+    if let Some(id) = old_id.filter(|id| cache.space.id.is_link_map() && cache.pending.rows.get(id).is_none()) {
         if cache.rereads.owns(id, commit_lsn) {
             return None;
         }

@@ -95,6 +95,12 @@ impl Cache {
         self.pending.withdraw_incomplete();
         self.rereads.abandon();
         self.syncs = SyncQueue::unsynced();
+        if let Some(mode) = plan.as_ref().map(|plan| plan.mode) {
+            let before = self.record.mode.replace(mode);
+            if mode == Mode::Direct && before.is_some_and(|before| before != mode) {
+                self.rereads.note_all_ahead();
+            }
+        }
         self.plan = plan;
         self.set_error(error);
     }
@@ -196,10 +202,12 @@ impl Cache {
 
     /// `point` is how far the stream is applied.
     pub fn lease(&self, point: Point) -> Lease {
-        let is_right =
-            self.plan.is_some() && self.record.error.is_none() && !self.syncs.cause().is_some_and(Cause::is_repair);
-        let mut point = self.since().map_or(point, |since| since.min(point));
-        let is_healthy = is_right
+        let (cause, is_working) = (self.syncs.cause(), self.plan.is_some() && self.record.error.is_none());
+        let is_right = is_working && !cause.is_some_and(Cause::is_repair);
+        let mut point = self.since().filter(|_| is_right).map_or(point, |since| since.min(point));
+        // Rows that expired while damage is repaired would be damage again, and so on for ever.
+        let is_healthy = is_working
+            && cause != Some(Cause::Plan)
             && self.syncs.failures < 3
             && now_micros() - point.as_of < self.max_staleness.max(Duration::from_secs(5)).as_micros() as i64;
         // What the WAL does not show is only as fresh as the last sync.

@@ -56,10 +56,11 @@ impl Cache {
                 self.rereads.restart();
                 _ = reply.send(Briefing { xids: xids(plan), dead_letters: self.dead_letters.by_kind() });
             }
-            SyncReport::Snapshot(snapshot) => {
+            SyncReport::Snapshot(moment) => {
                 // Its result could land after the sync's and be older.
                 self.rereads.restart();
-                self.syncs.touch(|touches| touches.decide(snapshot));
+                self.rereads.note_snapshot(moment.lsn);
+                self.syncs.touch(|touches| touches.decide(moment.snapshot));
             }
             SyncReport::Misfits(misfits) => self.pending.misfits.extend(misfits),
             SyncReport::Rows(rows) => self.take_synced_rows(&rows),

@@ -20,6 +20,9 @@ pub(crate) const MAX_UNREADABLE: usize = 200;
 /// Past this many bytes of ids and link values, a full sync takes over.
 const MAX_BYTES: usize = 16 << 20;
 
+/// The position of rows that were read in another mode, until the next sync's snapshot gives one that is past it.
+const UNKNOWN: Lsn = Lsn(u64::MAX);
+
 #[derive(Clone, Default)]
 pub(crate) struct Work {
     pub ids: HashSet<Vec<u8>>,
@@ -102,6 +105,18 @@ impl RereadQueue {
         self.ahead.insert(id.to_vec(), lsn);
         if self.ahead.len() > MAX_IDS {
             (self.all_ahead, self.ahead) = (self.furthest, HashMap::new());
+        }
+    }
+
+    /// Every row may be from a snapshot that is ahead of the stream.
+    pub fn note_all_ahead(&mut self) {
+        (self.all_ahead, self.furthest) = (UNKNOWN, UNKNOWN);
+    }
+
+    /// A sync has taken its snapshot, at `lsn`.
+    pub fn note_snapshot(&mut self, lsn: Lsn) {
+        if self.all_ahead == UNKNOWN {
+            (self.all_ahead, self.furthest) = (lsn, self.ahead.values().copied().fold(lsn, Lsn::max));
         }
     }
 

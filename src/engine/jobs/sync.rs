@@ -16,7 +16,7 @@ use crate::engine::cache::dead_letters::DeadIds;
 use crate::engine::cache::sync_queue::Cause;
 use crate::engine::context::Context;
 use crate::engine::event::{Event, Job, SyncReport, Synced};
-use crate::error::Result;
+use crate::error::{Result, Scope};
 use crate::pgoutput::Decoder;
 use crate::plan::{Mode, Plan};
 use crate::postgres::pool::Worker;
@@ -32,6 +32,15 @@ pub(crate) struct Sync {
     pub not_before: Option<Instant>,
     pub expected: Duration,
     pub must_await_writers: bool,
+    pub unreadable: Unreadable,
+}
+
+/// What a sync does about rows whose re-read has failed, and which would fail the whole query.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unreadable {
+    LeaveOut,
+    /// What has caused the sync may have healed them.
+    Try,
 }
 
 impl Sync {
@@ -61,7 +70,8 @@ impl Sync {
         let expected = if self.cause == Cause::Audit { Duration::MAX } else { self.expected };
         let copy = context.syncs.in_turn(expected, async {
             let worker = context.syncs.pool.lease().await?;
-            let outcome = read::giving_way(context.control.client(), worker.pid, self.copy(&worker)).await;
+            let outcome =
+                read::giving_way(context.control.client(), worker.pid, self.copy_what_can_be_read(&worker)).await;
             worker.finish(outcome).await
         });
         let copied;
@@ -122,8 +132,16 @@ impl Sync {
         self.context.control.reload_publications().await
     }
 
+    async fn copy_what_can_be_read(&self, worker: &Worker) -> Result<(Collector<'_>, bool)> {
+        match self.copy(worker, self.unreadable).await {
+            Err(error) if error.scope == Scope::Row && self.unreadable == Unreadable::Try => worker.end().await?,
+            outcome => return outcome,
+        }
+        self.copy(worker, Unreadable::LeaveOut).await
+    }
+
     /// Sends the query's rows. Also says whether the cache had any before.
-    async fn copy(&self, worker: &Worker) -> Result<(Collector<'_>, bool)> {
+    async fn copy(&self, worker: &Worker, policy: Unreadable) -> Result<(Collector<'_>, bool)> {
         let (context, plan) = (&*self.context, &*self.plan);
         let patience = context.config.query_timeout;
         if plan.mode == Mode::Refresh && self.cause == Cause::Plan {
@@ -131,7 +149,7 @@ impl Sync {
         }
         let briefing = context.ask(|reply| Event::Sync(self.job.clone(), SyncReport::Begin(reply))).await?;
         let moment = worker.begin(plan, &briefing.xids).await?;
-        self.report(SyncReport::Snapshot(moment.snapshot)).await?;
+        self.report(SyncReport::Snapshot(moment)).await?;
         // A direct cache shows one commit, so it takes no row from the snapshot until the stream has caught up with it.
         context.stored(if plan.mode == Mode::Direct { context.control.marker().await? } else { Lsn::ZERO }).await?;
         let had_rows = context.reader.count(&self.space).await? > 0;
@@ -139,8 +157,11 @@ impl Sync {
         let DeadIds { unreadable, duplicates, others: mut readable } = briefing.dead_letters;
         readable.extend_from_slice(&duplicates);
         // Only a re-read could find out that a row which is left out has healed.
-        let (left_out, tried_again) =
-            if plan.reread.is_some() { (unreadable, Vec::new()) } else { (Vec::new(), unreadable) };
+        let (left_out, tried_again) = if plan.reread.is_some() && policy == Unreadable::LeaveOut {
+            (unreadable, Vec::new())
+        } else {
+            (Vec::new(), unreadable)
+        };
         readable.extend(tried_again);
         let mut collector = Collector::new(&plan.shape, duplicates);
         let mut lines = pin!(worker.copy(&plan.statements.all(&left_out), patience).await?);

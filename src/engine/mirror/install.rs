@@ -56,7 +56,7 @@ impl Mirror {
             }
             Readiness::Ready { plan, fingerprint } => {
                 cache.replan(Some(plan.clone()), None);
-                (cache.record.fingerprint, cache.record.mode, replanned) = (*fingerprint, Some(plan.mode), true);
+                (cache.record.fingerprint, replanned) = (*fingerprint, true);
             }
             Readiness::Waiting | Readiness::Failed(_) => {
                 cache.replan(None, if let Readiness::Failed(error) = readiness { Some(error) } else { None });

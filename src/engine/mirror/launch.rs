@@ -6,11 +6,12 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Mirror;
+use crate::engine::cache::sync_queue::Cause;
 use crate::engine::cache::{Cache, Tenure, reread_queue, sync_queue};
 use crate::engine::event::Job;
 use crate::engine::jobs::removal;
 use crate::engine::jobs::reread::Reread;
-use crate::engine::jobs::sync::Sync;
+use crate::engine::jobs::sync::{Sync, Unreadable};
 use crate::engine::planning::wanted::link_map_id;
 
 impl Mirror {
@@ -70,6 +71,8 @@ impl Mirror {
         }
         let cache = &mut self.caches.all[position];
         self.jobs += 1;
+        let may_have_healed =
+            request.cause >= Cause::Request && cache.syncs.failures == 0 && !cache.dead_letters.is_empty();
         let sync = Sync {
             context: self.context.clone(),
             job: Job { cache: cache.space.id.clone(), number: self.jobs },
@@ -78,6 +81,7 @@ impl Mirror {
             not_before: cache.syncs.not_before(request.cause),
             expected: cache.syncs.took,
             must_await_writers: cache.syncs.must_await_writers,
+            unreadable: if may_have_healed { Unreadable::Try } else { Unreadable::LeaveOut },
             plan,
         };
         let _task = AbortOnDropHandle::new(tokio::spawn(sync.run()));

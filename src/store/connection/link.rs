@@ -70,6 +70,14 @@ impl Link {
         nodes.iter().map(|node| Self::single(node.clone(), None)).collect()
     }
 
+    /// Fails if any connection is closed, and keeps a server's `timeout` from closing it.
+    pub async fn ping(&self) -> Result<()> {
+        for node in self.nodes() {
+            node.ask::<()>(&redis::cmd("PING")).await?;
+        }
+        Ok(())
+    }
+
     /// Fails if the home server is known to have lost that role.
     pub async fn check_primary(&self, state_key: &str) -> Result<()> {
         match &self.witness {

@@ -8,7 +8,7 @@ use redis::{Arg, Cmd, Pipeline, Value, cmd};
 
 use super::link::{Link, or_empty, parse};
 use super::routing::Cluster;
-use crate::error::Result;
+use crate::error::{Error, Result, Scope};
 
 const PART_BYTES: usize = 64 << 10;
 /// Past this much, or so many parts, that Redis has not answered, the next part waits.
@@ -167,7 +167,11 @@ impl<'a> Transaction<'a> {
         let mut replies = self.receive(after.len() + 1).await?;
         let after = replies.split_off(1.min(replies.len()));
         match replies.pop().unwrap_or_default() {
-            Value::Array(results) => Ok((Some(results), after)),
+            // `EXEC` has no rollback. It skips a command that fails, as when an ACL has changed since `MULTI`.
+            Value::Array(results) => match check_all(&results) {
+                Ok(()) => Ok((Some(results), after)),
+                Err(error) => Err(Error::new(Scope::Gap, error.context("a commit was applied in part"))),
+            },
             other => parse::<()>(other).map(|()| (None, after)),
         }
     }
@@ -178,10 +182,14 @@ async fn spread(cluster: &Cluster, commands: Vec<(usize, Cmd)>) -> Result<Vec<(u
     let (positions, commands): (Vec<_>, Vec<_>) = commands.into_iter().unzip();
     let bytes = commands.iter().map(size).sum();
     let replies = cluster.send(commands, true, bytes).await?;
-    for error in replies.iter().filter(|reply| matches!(reply, Value::ServerError(_))) {
-        or_empty(parse::<()>(error.clone()))?;
-    }
+    check_all(&replies)?;
     Ok(positions.into_iter().zip(replies).collect())
+}
+
+/// Passes over keys of the wrong type, which the writer repairs.
+fn check_all(replies: &[Value]) -> Result<()> {
+    let mut errors = replies.iter().filter(|reply| matches!(reply, Value::ServerError(_)));
+    errors.try_for_each(|error| or_empty(parse(error.clone())))
 }
 
 fn size(command: &Cmd) -> usize {

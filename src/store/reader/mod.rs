@@ -6,6 +6,7 @@ pub(super) mod scan;
 mod server;
 
 use std::collections::{BTreeMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use redis::{Cmd, Pipeline, Value, cmd};
@@ -101,7 +102,7 @@ impl Reader {
 
     /// Whether each id is in the index. Of a link map, whose rows are its index, it says yes.
     pub async fn indexed<I: AsRef<[u8]>>(&self, space: &Space, ids: &[I]) -> Result<Vec<bool>> {
-        if space.stem.is_none() {
+        if space.id.is_link_map() {
             return Ok(vec![true; ids.len()]);
         }
         let values = self.paged(ids, 0, |page| {
@@ -112,15 +113,14 @@ impl Reader {
         Ok(values.await?.into_iter().map(|value| value == Value::Int(1)).collect())
     }
 
-    /// Those of `ids` whose own key has a TTL.
-    pub(super) async fn expiring<'a>(&self, space: &Space, ids: &[&'a [u8]]) -> Result<HashSet<&'a [u8]>> {
-        let ids = if space.stem.is_some() { ids } else { &[] };
-        let replies = self.each(ids.iter().map(|id| cmd("PTTL").arg(space.row_key(id)).take()), 0).await?;
-        Ok(ids.iter().zip(replies).filter(|(_, ttl)| matches!(ttl, Value::Int(0..))).map(|(id, _)| *id).collect())
-    }
-
-    pub(super) async fn index_expires(&self, space: &Space) -> Result<bool> {
-        Ok(self.link.ask::<i64>(cmd("PTTL").arg(&space.index)).await? >= 0)
+    /// Those of `items` whose `key` has a TTL.
+    pub(super) async fn expiring<'a, T: Hash + Eq>(
+        &self,
+        items: &'a [T],
+        key: impl Fn(&T) -> Vec<u8>,
+    ) -> Result<HashSet<&'a T>> {
+        let replies = self.each(items.iter().map(|item| cmd("PTTL").arg(key(item)).take()), 0).await?;
+        Ok(items.iter().zip(replies).filter(|(_, ttl)| matches!(ttl, Value::Int(0..))).map(|(item, _)| item).collect())
     }
 
     /// About how many bytes the cache's ids and rows take, from a sample.

@@ -6,7 +6,7 @@
 //! Redis drops the report if we write the same key in the same turn of its event loop. That mends a row, but not a set.
 //! So the writer also checks each index's size before it changes it, and watches the other sets that it is about to.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,19 +16,19 @@ use redis::{PushInfo, PushKind, Value, cmd};
 use crate::error::Result;
 use crate::store::connection::link::Link;
 use crate::store::keys::{CacheId, FAMILIES, Keys};
-use crate::store::reader::Reader;
+use crate::store::{Reader, Record};
 
 const TWIN_PAUSE: Duration = Duration::from_secs(300);
 
-/// For each cache, whether it was damaged since the last look.
+/// The caches that were damaged since the last look.
 #[derive(Clone, Default)]
 pub(in crate::store) struct Damage(Arc<Mutex<Watched>>);
 
 #[derive(Default)]
 struct Watched {
-    /// Each cache, and whether it is in `damaged`.
-    caches: HashMap<CacheId, bool>,
-    damaged: Vec<CacheId>,
+    /// Each cache, and whether the keys of lookups and sorted sets with its name are ours.
+    has_sets: HashMap<CacheId, bool>,
+    damaged: HashSet<CacheId>,
     muted_until: Option<Instant>,
     /// What `WATCH` says on a single server, and only tracking on a cluster.
     global_touched: bool,
@@ -71,7 +71,12 @@ impl Damage {
             }
             let field = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(&keys.own("")));
             let hash = field.and_then(|field| CacheId::from_field(field.strip_prefix("rows:").unwrap_or(field)));
-            keys.owners(key).map(|(name, _)| CacheId::Named(name.into())).chain(hash).for_each(|id| self.report(&id));
+            let is_row = key.starts_with(keys.rows().as_bytes());
+            let owners = keys.owners(key).map(|(name, _)| CacheId::Named(name.into()));
+            owners
+                .filter(|id| is_row || self.0.lock().has_sets.get(id) == Some(&true))
+                .chain(hash)
+                .for_each(|id| self.report(&id));
         }
     }
 
@@ -79,46 +84,48 @@ impl Damage {
         std::mem::take(&mut self.0.lock().global_touched)
     }
 
-    pub fn watch(&self, id: &CacheId) {
-        self.0.lock().caches.entry(id.clone()).or_default();
+    pub fn watch(&self, id: &CacheId, record: &Record) {
+        self.0.lock().has_sets.insert(id.clone(), record.has_sets);
     }
 
     pub fn forget(&self, id: &CacheId) {
-        self.0.lock().caches.remove(id);
+        let mut watched = self.0.lock();
+        watched.has_sets.remove(id);
+        watched.damaged.remove(id);
     }
 
     pub fn report(&self, id: &CacheId) {
-        let Watched { caches, damaged, .. } = &mut *self.0.lock();
-        if let Some(listed @ false) = caches.get_mut(id) {
-            *listed = true;
-            damaged.push(id.clone());
+        let mut watched = self.0.lock();
+        if watched.has_sets.contains_key(id) {
+            watched.damaged.insert(id.clone());
         }
     }
 
     pub fn is_reported(&self, id: &CacheId) -> bool {
-        self.0.lock().caches.get(id) == Some(&true)
+        self.0.lock().damaged.contains(id)
     }
 
     pub fn report_all(&self) {
-        let all: Vec<_> = self.0.lock().caches.keys().cloned().collect();
-        all.iter().for_each(|id| self.report(id));
+        let Watched { has_sets, damaged, .. } = &mut *self.0.lock();
+        damaged.extend(has_sets.keys().cloned());
     }
 
-    /// The caches to repair.
+    pub fn drain(&self) -> Vec<CacheId> {
+        self.0.lock().damaged.drain().collect()
+    }
+
+    /// The caches to repair now.
     pub async fn take(&self, reader: &Reader) -> Vec<CacheId> {
         let quiet = |watched: &Watched| watched.damaged.is_empty() || watched.muted_until > Some(Instant::now());
         if quiet(&self.0.lock()) {
             return Vec::new();
         }
         // Redis reports a key's name whatever database it is in, and each report costs Postgres a full sync.
-        let has_twin = reader.has_twin().await;
-        let Watched { caches, damaged, muted_until, .. } = &mut *self.0.lock();
-        if has_twin && muted_until.replace(Instant::now() + TWIN_PAUSE).is_none() {
+        if reader.has_twin().await && self.0.lock().muted_until.replace(Instant::now() + TWIN_PAUSE).is_none() {
             tracing::warn!(
                 "another database of this Redis has the same prefix, so damage is repaired only every 5 minutes; choose another --prefix"
             );
         }
-        damaged.retain(|id| caches.get_mut(id).is_some_and(std::mem::take));
-        std::mem::take(damaged)
+        self.drain()
     }
 }

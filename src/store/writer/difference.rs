@@ -20,8 +20,8 @@ pub(super) struct Difference<'a> {
     /// For a snapshot event: the count, and the rows if they are few.
     pub snapshot: Option<(u64, Option<Rows>)>,
     mended: u64,
-    /// Someone has given the index a TTL.
-    index_expires: bool,
+    /// Keys of sets and hashes that someone has, or may have, given a TTL.
+    persist: Vec<Vec<u8>>,
 }
 
 impl<'a> Difference<'a> {
@@ -43,9 +43,13 @@ impl<'a> Difference<'a> {
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
         let (compared, looked_up) = (ids(&compares), ids(&looks_up));
         let mut held = OldRows { change, reader, ids: &compared, page: Vec::new().into_iter(), largest: None };
-        let checked = if change.scrutiny == Scrutiny::CheckExpiry { &compared[..] } else { &[] };
-        let ((), indexed, expiring) =
-            tokio::try_join!(held.fetch(), reader.indexed(space, &looked_up), reader.expiring(space, checked))?;
+        let checked =
+            if change.scrutiny == Scrutiny::CheckExpiry && !space.id.is_link_map() { &compared[..] } else { &[] };
+        let ((), indexed, expiring) = tokio::try_join!(
+            held.fetch(),
+            reader.indexed(space, &looked_up),
+            reader.expiring(checked, |id| space.row_key(id))
+        )?;
         let (mut indexed, rewrite) = (indexed.into_iter(), change.scrutiny == Scrutiny::Rewrite);
         let (mut rows, mut growth, mut mended, mut entries) = (Vec::new(), 0, 0, EntryWrites::default());
         entries.remove_listed(change, reader).await?;
@@ -55,7 +59,7 @@ impl<'a> Difference<'a> {
             growth += was_there.map_or(0, |was_there| i64::from(row.exists()) - i64::from(was_there));
             let same = row.op == Op::Offer && old.as_deref() == Some(row.json) && was_there == Some(true);
             mended += u64::from(row.op == Op::Offer && !change.quiet && !same);
-            if !same || rewrite || expiring.contains(row.id) {
+            if !same || rewrite || expiring.contains(&row.id) {
                 rows.push((row, announces && !change.quiet && !same && (row.exists() || was_there == Some(true))));
             }
             if space.model.is_some() {
@@ -68,9 +72,14 @@ impl<'a> Difference<'a> {
             let rows = if bytes <= 2 * MAX_SNAPSHOT_BYTES { rows_after(change, reader).await? } else { None };
             snapshot = Some((count.saturating_add_signed(growth), rows));
         }
-        let ends_check = change.scrutiny != Scrutiny::Trust && change.milestone.is_some();
-        let index_expires = ends_check && reader.index_expires(space).await?;
-        Ok(Self { change, rows, entries, snapshot, mended, index_expires })
+        let mut persist = Vec::new();
+        if rewrite && !change.quiet {
+            persist.extend(entries.sets().map(<[u8]>::to_vec));
+        }
+        if change.scrutiny != Scrutiny::Trust && change.milestone.is_some() {
+            persist.extend(reader.expiring(&space.listings(), Vec::clone).await?.into_iter().cloned());
+        }
+        Ok(Self { change, rows, entries, snapshot, mended, persist })
     }
 
     /// The commands for its rows, index entries and dead letters.
@@ -98,7 +107,7 @@ impl<'a> Difference<'a> {
                 }
                 written.bytes += bytes as u64;
                 transaction.push_typed(space.json_hash().unwrap_or_default().as_bytes(), values).await?;
-                if space.stem.is_some() {
+                if !space.id.is_link_map() {
                     transaction.push_typed(space.index.as_bytes(), index).await?;
                 }
             }
@@ -112,8 +121,8 @@ impl<'a> Difference<'a> {
         } else if self.change.scrutiny == Scrutiny::Rewrite && milestone.is_some() {
             transaction.push(cmd("UNLINK").arg(&space.copies).take()).await?;
         }
-        if self.index_expires {
-            transaction.push(cmd("PERSIST").arg(&space.index).take()).await?;
+        for key in &self.persist {
+            transaction.push(cmd("PERSIST").arg(key).take()).await?;
         }
         self.entries.write(transaction).await?;
         for (id, reason) in dead_letters {

@@ -50,7 +50,7 @@ impl Global {
         reader: Reader,
         damage: Damage,
     ) -> Result<Self> {
-        let (document, members, retired) = Default::default();
+        let ((document, members), retired) = (Default::default(), state.retired.clone());
         let mut global =
             Self { key, document, members, labels, retired, diverged: true, left_out_changed: true, reader, damage };
         let wanted = state.records.iter().filter(|(id, record)| record.in_global && id.name().is_some());

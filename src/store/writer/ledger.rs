@@ -13,13 +13,20 @@ pub(super) struct Ledger {
     fields: Vec<(String, String)>,
     /// The number of each cache's last event.
     sequences: HashMap<CacheId, u64>,
+    /// See [`State::retired`].
+    retired: Vec<String>,
     pub counts: Counts,
 }
 
 impl Ledger {
     pub fn resume(state: &State, counts: Counts) -> Self {
         let fields = vec![("format".into(), FORMAT.to_string()), ("left_out".into(), "[]".into())];
-        Self { fields, sequences: state.sequences.clone().into_iter().collect(), counts }
+        Self {
+            fields,
+            sequences: state.sequences.clone().into_iter().collect(),
+            retired: state.retired.clone(),
+            counts,
+        }
     }
 
     pub fn set(&mut self, field: impl Into<String>, value: String) {
@@ -28,6 +35,14 @@ impl Ledger {
 
     pub fn sequence(&self, id: &CacheId) -> u64 {
         self.sequences.get(id).copied().unwrap_or_default()
+    }
+
+    /// On a cluster the global key is written after the `EXEC` that forgets whose these entries were.
+    pub fn set_retired(&mut self, retired: &[String]) {
+        if self.retired != retired {
+            self.retired = retired.to_vec();
+            self.set("retired", to_json(&retired));
+        }
     }
 
     /// Takes in what `batch` has to record.

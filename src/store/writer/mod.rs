@@ -30,7 +30,7 @@ use self::fence::{Fence, Watch};
 use self::global::Global;
 use self::leases::Leases;
 use self::ledger::Ledger;
-use super::connection::link::{Link, or_empty, parse};
+use super::connection::link::{Link, or_empty};
 use super::connection::transaction::Transaction;
 use super::state::to_json;
 use super::{Address, Batch, Milestone, Origin, Outcome, Reader, State};
@@ -73,6 +73,7 @@ struct Applied {
     replies: Vec<Value>,
     /// Where each change's are. The first and the last are its cache's count.
     spans: Vec<Range<usize>>,
+    first_event: usize,
     /// See [`Transaction::typed`].
     typed: Vec<(usize, Vec<u8>)>,
 }
@@ -87,8 +88,8 @@ impl Writer {
         if link.cluster.is_some() {
             cluster::cut_off_earlier_writers(&link, &keys.state()).await?;
         }
-        let (fence, state) = Fence::claim(&link, &keys, owner).await?;
-        state.records.keys().for_each(|id| damage.watch(id));
+        let (fence, mut state) = Fence::claim(&link, &keys, owner).await?;
+        state.records.iter().for_each(|(id, record)| damage.watch(id, record));
 
         let nodes = cluster::spread_over(&link).await?;
         let mut ledger = Ledger::resume(&state, Counts::resume(&state, &reader, &damage).await?);
@@ -98,6 +99,12 @@ impl Writer {
             Some(key) => Some(Global::open(key, &state, aliases.labels(), reader.clone(), damage.clone()).await?),
             None => None,
         };
+        // The first commit overwrites what has shown this damage, so it must also record it.
+        for id in damage.drain() {
+            if state.records.get_mut(&id).is_some_and(|record| !std::mem::replace(&mut record.needs_sync, true)) {
+                tracing::warn!(cache = %id, "its keys were changed while walcache was away; repairing");
+            }
+        }
         let (sent, leases) = Default::default();
         let evictions = Evictions::resume(state.evictions, is_tracking);
         Ok((
@@ -123,7 +130,7 @@ impl Writer {
         self.watch_sets(&draft).await?;
         for aborts in 1..=2 * MAX_ABORTS {
             if let Some(applied) = self.attempt(&draft, &mut outcome).await? {
-                self.check_failures(batch, &applied).await?;
+                self.check_types(batch, &applied).await?;
                 outcome.counts = self.check_counts(batch, &applied).await?;
                 outcome.damaged = self.damage.take(&self.reader).await;
                 return Ok(outcome);
@@ -162,8 +169,9 @@ impl Writer {
         self.link.check_primary(&self.fence.state_key).await?;
         self.leases.read_clock(&self.link).await?;
         self.leases.renew(batch, &self.link, &self.reader, &self.damage).await?;
-        // On our own link, to every node: a connection that was closed while idle has taken its tracking with it.
-        let look = self.evictions.look(evictions::count(&self.link).await?);
+        // Every connection is used. One that was closed while idle has taken tracking with it, or fails every job.
+        let (evicted, ()) = tokio::try_join!(evictions::count(&self.link), self.reader.link.ping())?;
+        let look = self.evictions.look(evicted);
         if look.unreported {
             self.damage.report_all();
         }
@@ -186,11 +194,13 @@ impl Writer {
                 global.apply(change).await?;
             }
             outcome.left_out = global.take_left_out();
+            self.ledger.set_retired(&global.retired);
         }
         outcome.left_out.iter().for_each(|names| self.ledger.set("left_out", to_json(names)));
         self.ledger.enter(batch);
-        let recorded = batch.changes.iter().filter(|change| change.record.is_some());
-        recorded.for_each(|change| self.damage.watch(&change.space.id));
+        for change in &batch.changes {
+            change.record.iter().for_each(|record| self.damage.watch(&change.space.id, record));
+        }
         let mut commands = self.aliases.commands(&self.reader.keys, batch.housekeeping);
         commands.extend(self.leases.commands(batch, &self.reader.keys, &self.damage));
         Ok(Draft { batch, differences, commands })
@@ -230,7 +240,7 @@ impl Writer {
         for command in commands {
             transaction.push(command.clone()).await?;
         }
-        let mut sequences = Vec::new();
+        let (first_event, mut sequences) = (transaction.len, Vec::new());
         for difference in differences {
             let (id, keys) = (&difference.change.space.id, &self.reader.keys);
             let announced =
@@ -246,7 +256,12 @@ impl Writer {
         }
         let typed = std::mem::take(&mut transaction.typed);
         let arming = self.fence.arming(Watch::StateAndGlobal);
-        let (replies, arming) = transaction.execute(&arming, || self.sent.notify_waiters()).await?;
+        let executed = transaction.execute(&arming, || self.sent.notify_waiters()).await;
+        if executed.as_ref().is_err_and(|error| error.scope == Scope::Gap) {
+            // The checkpoint has moved past what failed, and no later commit may get through to ask for a sync.
+            _ = self.link.ask::<()>(cmd("HDEL").arg(&self.fence.state_key).arg("resume")).await;
+        }
+        let (replies, arming) = executed?;
         let Some(replies) = replies else { return self.fence.check(arming).map(|_| None) };
 
         self.fence.checkpoint = Some(batch.checkpoint);
@@ -258,32 +273,27 @@ impl Writer {
                 global.read_foreign().await?;
             }
         }
-        Ok(Some(Applied { replies, spans, typed }))
+        Ok(Some(Applied { replies, spans, first_event, typed }))
     }
 
-    /// `EXEC` has no rollback, so the checkpoint has moved past any command that failed.
-    async fn check_failures(&self, batch: &Batch, applied: &Applied) -> Result<()> {
-        let mut wrong_type = BTreeSet::new();
-        for (position, reply) in
+    /// Deletes the keys on which a command failed, because someone gave them another type.
+    async fn check_types(&self, batch: &Batch, applied: &Applied) -> Result<()> {
+        let mut wrong = BTreeSet::new();
+        for (position, _) in
             applied.replies.iter().enumerate().filter(|(_, reply)| matches!(reply, Value::ServerError(_)))
         {
             let change = batch.changes.get(applied.spans.partition_point(|span| span.end <= position));
-            match (or_empty(parse::<()>(reply.clone())), change) {
-                // As when an ACL changed between `MULTI` and `EXEC`. No later commit may get through to ask for a sync.
-                (Err(error), Some(_)) => {
-                    _ = self.link.ask::<()>(cmd("HDEL").arg(&self.fence.state_key).arg("resume")).await;
-                    return Err(Error::new(Scope::Gap, error.context("a commit was applied in part")));
-                }
-                (outcome, _) => outcome?,
-            }
             change.inspect(|change| self.damage.report(&change.space.id));
-            wrong_type.insert(match applied.typed.binary_search_by_key(&position, |(at, _)| *at) {
-                Ok(found) => applied.typed[found].1.clone(),
-                // Of the other commands, only those for the event stream can fail that way while `WATCH` holds.
-                Err(_) => self.reader.keys.own("events").into_bytes(),
-            });
+            match applied.typed.binary_search_by_key(&position, |(at, _)| *at) {
+                Ok(found) => _ = wrong.insert(applied.typed[found].1.clone()),
+                Err(_) if position >= applied.first_event => {
+                    _ = wrong.insert(self.reader.keys.own("events").into_bytes())
+                }
+                // The global key, on a cluster. Tracking or its length shows that, and it is set anew.
+                Err(_) => {}
+            }
         }
-        if wrong_type.is_empty() { Ok(()) } else { self.link.ask(cmd("UNLINK").arg(&wrong_type)).await }
+        if wrong.is_empty() { Ok(()) } else { self.link.ask(cmd("UNLINK").arg(&wrong)).await }
     }
 
     /// Gives each change's count of rows afterwards. One that was not as we had left it shows damage.

@@ -76,3 +76,23 @@ fn a_cluster_that_hides_its_failovers_is_refused_and_doctor_names_what_fencing_n
     deny("-info");
     world.cli(&["run"]).refuses(1, "allow INFO");
 }
+
+#[test]
+fn a_removed_cache_leaves_the_global_key_though_the_write_after_its_exec_failed() {
+    let redis = Redis::cluster();
+    let away = redis.primary_of("global:config").port();
+    let prefix = avoiding(&redis, away, &[""], (0..).map(|n| format!("{{{n}}}")));
+    let world = World::on_redis(redis).with("CACHE_PREFIX", &prefix);
+    let _daemon = world.mirror(PART, &[Oracle::table("part")]);
+    let away = world.redis.primary_of("global:config");
+    let home = world.redis.primary_of(&prefix);
+    // Makes the walk through the key space last, so that the drop comes after the registry's own entry is written.
+    home.run(&["EVAL", "for i = 1, 400000 do redis.call('SET', KEYS[1] .. i, 1) end", "1", &format!("{prefix}x")]);
+    world.sql("DELETE FROM kv_cache_table");
+    eventually("the registry's entry", || equal(world.global()["kv_cache_table"].take(), serde_json::json!({})));
+    away.run(&["CONFIG", "SET", "maxmemory", "1"]);
+    let has_record = || home.command::<bool>(&["HEXISTS", &world.walcache.key("walcache:state"), "cache:part"]);
+    eventually("the drop", || equal(has_record(), false));
+    away.run(&["CONFIG", "SET", "maxmemory", "0"]);
+    world.vanishes("part");
+}

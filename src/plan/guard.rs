@@ -125,6 +125,10 @@ impl Findings {
             _ if routine.built_in && name.contains("_to_xml") => {
                 return Err(format!("{name} reads tables that the query does not name. Fix: select from them"));
             }
+            // What `pg_stat_activity` and `pg_settings` select from.
+            _ if routine.built_in && (name.starts_with("pg_stat_get_") || name.starts_with("pg_show_")) => {
+                return Err(format!("{name} reads a system catalog. Fix: read only your own tables"));
+            }
             Volatility::Immutable => {}
             Volatility::Stable
                 if routine.built_in && (SETTLED.iter().any(matches) || name == "age" && arguments == Some(2)) => {}

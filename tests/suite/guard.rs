@@ -97,6 +97,8 @@ fn locks_volatile_functions_and_catalogs_are_refused() {
         ("SELECT shaken(id) AS id FROM book", "VOLATILE function shaken"),
         ("SELECT rolname AS id FROM pg_authid", "system catalog"),
         ("SELECT id, (SELECT count(*) FROM pg_catalog.pg_settings) FROM book", "system catalog"),
+        ("SELECT pid AS id, query FROM pg_stat_get_activity(NULL)", "system catalog"),
+        ("SELECT name AS id, setting FROM pg_show_all_settings()", "system catalog"),
         ("SELECT table_name AS id FROM information_schema.tables", "system catalog"),
     ]);
 }

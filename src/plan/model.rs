@@ -303,6 +303,7 @@ mod tests {
     #[test]
     fn what_cannot_work_is_refused() {
         assert_eq!(model(&[], &[], &[]), Ok(None));
+        assert!(model(&["att"], &[], &[]).unwrap_err().contains(r#"did you mean "at"?"#));
         assert!(
             model(&["missing"], &[], &[]).is_err()
                 && model(&["a", "a.b"], &[], &[]).is_err()

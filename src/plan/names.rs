@@ -102,6 +102,20 @@ mod tests {
     }
 
     #[test]
+    fn an_alias_may_be_the_name_only_of_a_cache_that_has_it() {
+        let cache = |name: &str, alias: Option<&str>| Registration {
+            name: name.into(),
+            alias: alias.map(Into::into),
+            ..Registration::default()
+        };
+        let aliased = cache("a_v2", Some("a"));
+        for (other, is_allowed) in [(cache("a", None), false), (cache("a", Some("a")), true), (cache("b", None), true)]
+        {
+            assert_eq!([aliased.check_alias(&other).is_ok(), other.check_alias(&aliased).is_ok()], [is_allowed; 2]);
+        }
+    }
+
+    #[test]
     fn only_a_similar_name_is_suggested() {
         let suggestions = [" MAHCINE", "order"].map(|typed| did_you_mean(typed, ["line", "machine"]));
         assert_eq!(suggestions, [Some("did you mean \"machine\"?".into()), None]);

@@ -94,6 +94,17 @@ fn statements_wrap_the_query() {
 }
 
 #[test]
+fn a_fingerprint_is_the_same_in_every_process() {
+    assert_eq!(super::fingerprint(()), 0x2d06_8005_38d3_94c2, "XXH3 of no bytes");
+}
+
+#[test]
+fn the_deepest_query_is_traced() {
+    let query = format!("{}SELECT id FROM parent{}", "SELECT id FROM (".repeat(100), ") q".repeat(100));
+    assert_eq!(planned(&query).unwrap().mode, Mode::Reread);
+}
+
+#[test]
 fn the_longest_chain_of_operators_fits_the_stack() {
     let query = format!("SELECT id FROM parent WHERE n = 1{}", "+1".repeat(130_000));
     assert_eq!(planned(&query).unwrap().mode, Mode::Reread);

@@ -75,8 +75,7 @@ fn partitions(select: &Select, order_by: Option<&OrderBy>, scope: &Scope<'_>, ou
 }
 
 fn is_grouping_set(expr: &Expr) -> bool {
-    let is_named = |name| matches!(expr, Expr::Function(_)) && implied_name(expr).as_deref() == Some(name);
-    matches!(expr, Expr::GroupingSets(_) | Expr::Cube(_) | Expr::Rollup(_)) || is_named("rollup") || is_named("cube")
+    matches!(expr, Expr::GroupingSets(_) | Expr::Cube(_) | Expr::Rollup(_))
 }
 
 fn partition_by<'a>(window: &'a WindowType, select: &'a Select) -> &'a [Expr] {

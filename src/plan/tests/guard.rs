@@ -46,13 +46,17 @@ fn a_volatile_call_is_refused_however_it_is_written() {
         SELECT s.pg_sleep FROM current_user s
         SELECT 1 FROM pg_sleep(9)
         SELECT 1 FROM parent, LATERAL dice(n)
-        SELECT dice(1) WITHIN GROUP (ORDER BY n) FROM parent
+        SELECT dice() WITHIN GROUP (ORDER BY n) FROM parent
         SELECT DISTINCT ON ((id)) dice(p), id FROM parent p
         SELECT 1 OPERATOR(pg_catalog.+) dice(p) FROM parent p
         SELECT id, dice(p) AS n, (SELECT 1) FROM parent p
         SELECT 1 FROM parent, dice(n) AS (a int)
+        SELECT id, -dice(p) FROM parent p
         SELECT id, NOT dice(p) FROM parent p
         SELECT 1 AS a, dice(1) FROM parent
+        SELECT id, dice(p) FROM (SELECT 1) p
+        SELECT 1 FROM parent, dice(n) d, (SELECT 1) q
+        SELECT id, dice(p) IN (SELECT 1) FROM parent p
         SELECT $€$'$€$, random() --'\n
         SELECT E''\n'\'', random() --'\n
         SELECT 0x$$, random(), 1 y$$
@@ -151,7 +155,10 @@ fn the_operators_and_casts_of_users_count_as_their_functions() {
 
 #[test]
 fn the_secrets_of_directus_stay_in() {
-    let is_secret = |query: &str| is_refused(&planned(&query.replace("\\n", "\n")), "secret");
+    let is_secret = |query: &str| {
+        let plan = planned(&query.replace("\\n", "\n"));
+        is_refused(&plan, "secret") && !is_refused(&plan, "cannot be checked")
+    };
     let values = r#"
         password
         U."password"
@@ -167,8 +174,7 @@ fn the_secrets_of_directus_stay_in() {
         'a' ||-- '\n password --'\n
         (SELECT u.* LIMIT 1)
         (SELECT 1 FROM to_json(u.*))
-        (SELECT 1 FROM LATERAL to_json(u.*))
-        1 BETWEEN SYMMETRIC 1 AND 2"#;
+        (SELECT 1 FROM LATERAL to_json(u.*))"#;
     each(values, |value| is_secret(&format!("SELECT u.id, {value} FROM directus_users u")));
     let queries = r#"
         SELECT id FROM directus_sessions
@@ -180,15 +186,19 @@ fn the_secrets_of_directus_stay_in() {
         SELECT j FROM (parent JOIN directus_users ON true) j
         SELECT 1 FROM directus_users JOIN (SELECT 'a' AS password) guess USING (password)
         SELECT 1 FROM directus_users NATURAL JOIN parent
-        (SELECT id FROM directus_users) ORDER BY password
-        SELECT 1 FROM directus_users, (TABLE directus_users) every
-        SELECT 1 AS directus_users"#;
+        (SELECT id FROM directus_users) ORDER BY password"#;
     each(queries, is_secret);
+    let unreadable = "
+        SELECT id FROM directus_users WHERE 1 BETWEEN SYMMETRIC 1 AND 2
+        SELECT 1 FROM directus_users, (TABLE directus_users) every
+        SELECT 1 AS directus_users";
+    each(unreadable, |query| is_refused(&planned(query), "cannot be checked for secrets"));
     let harmless = "
         SELECT id, email, u.email[1], 'password', count(*) FROM directus_users u
         SELECT id FROM parent WHERE EXISTS (SELECT * FROM directus_users)
         SELECT p.*, p.password FROM parent p(id, password) JOIN directus_users USING (id)
         SELECT * FROM (SELECT id FROM directus_users ORDER BY id) u NATURAL JOIN parent WHERE password = u";
     each(harmless, |query| planned(query).is_ok());
-    assert!(planned("SELECT k.id FROM kids k, directus_users").is_ok());
+    let unparsed = |catalog: &mut Catalog| table(catalog, "kids").definition = Some("SELECT ROWS FROM".into());
+    assert!(edited("SELECT k.id FROM kids k, directus_users", unparsed).is_ok());
 }

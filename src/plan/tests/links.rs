@@ -25,12 +25,15 @@ fn a_join_links_the_side_that_it_can_discard() {
         parent p JOIN abs(1) f ON true, LATERAL (SELECT FROM child WHERE parent_id = p.id LIMIT 1) c
         parent p, unnest(ARRAY(SELECT n FROM child WHERE parent_id = p.id)) u
         parent p, LATERAL abs((SELECT n FROM child WHERE parent_id = p.id)) f
+        parent p FULL JOIN (VALUES (1)) v ON true
+        parent p JOIN ((SELECT abs(1) AS k) a JOIN (SELECT 1 AS k) b USING (k) JOIN (SELECT 1 AS k, parent_id FROM child) c USING (k)) j(a, b) ON b = p.id
         parent p, (VALUES (1)) v";
     assert_mode(Mode::Reread, frame, traced);
     let untraced = "
         parent p FULL JOIN child c ON c.parent_id = p.id
         child c LEFT JOIN parent p ON c.parent_id = p.id
         parent p RIGHT JOIN child c ON c.parent_id = p.id
+        child c LEFT JOIN parent p ON c.n IN (SELECT n FROM toy WHERE child_id = p.id)
         parent p JOIN child c ON c.parent_id = p.id OR c.n = 1
         parent p JOIN child c ON c.parent_id <> p.id
         parent p JOIN child c ON c.parent_id == p.id
@@ -45,7 +48,8 @@ fn a_join_links_the_side_that_it_can_discard() {
         parent p JOIN (SELECT * FROM abs(1) f JOIN child ON true) d(a) ON a = p.id
         -- `b` is the child's second column, and not `n`.
         parent p JOIN (SELECT (c.*), c.n FROM child c) d(a, b) ON b = p.id
-        parent p JOIN (SELECT ((c).*) AS x, c.n FROM child c) d(a, b) ON b = p.id";
+        parent p JOIN (SELECT (c.*) AS x, c.n FROM child c) d(a, b) ON b = p.id
+        parent p JOIN (SELECT ((c).*), c.n FROM child c) d(a, b) ON b = p.id";
     assert_mode(Mode::Refresh, frame, untraced);
 }
 
@@ -66,6 +70,8 @@ fn a_subquery_is_linked_to_what_it_refers_to() {
         id IN (SELECT parent_id FROM child)
         id = ANY (SELECT parent_id FROM child GROUP BY 1)
         NOT EXISTS (SELECT FROM child c WHERE parent_id = region_id LIMIT 1)
+        EXISTS (SELECT FROM child, (SELECT abs(1)) d WHERE parent_id = region_id)
+        EXISTS ((SELECT n FROM child WHERE parent_id = p.id) ORDER BY n)
         EXISTS (SELECT FROM child WHERE parent_id = p.id UNION SELECT FROM toy WHERE n = p.id)";
     assert_mode(Mode::Reread, frame, traced);
     let untraced = "
@@ -81,6 +87,8 @@ fn a_subquery_is_linked_to_what_it_refers_to() {
         EXISTS (SELECT FROM child, abs(1) p WHERE parent_id = p.id)
         EXISTS (SELECT FROM child, public.toy WHERE parent_id = other.p.id AND child_id = p.id)";
     assert_mode(Mode::Refresh, frame, untraced);
+    let system_column = "SELECT id FROM parent p(id, xmin) WHERE EXISTS (SELECT FROM child WHERE parent_id = xmin)";
+    assert_eq!(planned(system_column).unwrap().mode, Mode::Refresh);
     let root_inside = "SELECT c.id FROM parent p, LATERAL (SELECT id FROM child WHERE parent_id = p.id) c";
     assert_eq!(paths(&planned(root_inside).unwrap()), ["parent refreshes", "child(id) = the id"]);
 }
@@ -141,6 +149,7 @@ fn values_are_linked_only_where_postgres_can_be_asked_the_same() {
         a.id = b.f
         a.id = b.num::int
         a.t = b.num::text
+        a.t = b.f::text
         a.t = b.t::varchar(1)
         a.tags = b.tags
         a.c = b.c
@@ -160,12 +169,16 @@ fn the_id_must_be_a_column_whose_text_is_known() {
         ("id", "SELECT id + 1 AS id FROM parent", Mode::Refresh),
         ("id:numeric", "SELECT id::numeric FROM parent", Mode::Refresh),
         ("id:text", "SELECT id FROM parent", Mode::Refresh),
+        // With an integer, the join yields the other side's numeric.
+        ("id:text", "SELECT n::text AS id FROM parent JOIN (SELECT num AS n FROM typed) t USING (n)", Mode::Refresh),
         ("id:numeric", "SELECT num AS id FROM typed", Mode::Refresh),
         ("id", "SELECT id FROM parent UNION SELECT id FROM child", Mode::Refresh),
         ("id", "SELECT id FROM parent WHERE n BETWEEN SYMMETRIC 2 AND 1", Mode::Refresh),
     ] {
         assert_eq!(returning(output, query).mode, mode, "{query}");
     }
+    let second = "SELECT n AS id, id FROM parent WHERE n > 1";
+    assert_eq!(planned_in(&catalog(second, "other id"), second, &[]).unwrap().mode, Mode::Reread);
     let from_two = "SELECT p.id AS a, c.id AS b FROM parent p JOIN child c ON c.parent_id = p.id";
     assert!(planned_in(&catalog(from_two, "a b"), from_two, &["a", "b"]).unwrap().reread.is_none());
 }

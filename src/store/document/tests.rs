@@ -139,8 +139,9 @@ impl Model {
                     rows.remove(&id);
                 } else {
                     section.put(id.as_bytes(), &json);
-                    rows.insert(id, json);
+                    rows.insert(id.clone(), json);
                 }
+                assert_eq!(section.get(id.as_bytes()), rows.get(&id).map(Vec::as_slice));
                 assert_eq!(section.rows(), rows.len());
             }
         }

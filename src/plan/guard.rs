@@ -17,7 +17,6 @@ const SETTLED: &[&str] = &[
     "convert*",
     "date",
     "date_*",
-    "enum_*",
     "extract",
     "format",
     "generate_series",
@@ -79,6 +78,9 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<Findings, String> {
             .try_for_each(|(routine, arguments)| findings.note(routine, arguments))?;
         if text.tokens.iter().any(|token| is_keyword(token, CLOCK_KEYWORDS)) {
             findings.unobserved.push("reads the clock".into());
+        }
+        if text.tokens.iter().any(|token| is_keyword(token, &["ctid", "xmax", "cmin", "cmax"])) {
+            findings.unobserved.push("reads a system column that a lock or VACUUM changes".into());
         }
         findings.has_time_literal |= text.tokens.iter().filter_map(string_value).any(is_time_literal);
     }

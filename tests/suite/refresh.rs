@@ -65,6 +65,7 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
         CREATE TYPE tally AS (books bigint);
         CREATE FUNCTION counted(int) RETURNS tally STABLE RETURN ROW(books($1))::tally;
         CREATE CAST (int AS tally) WITH FUNCTION counted(int);
+        CREATE TYPE mood AS ENUM ('calm');
         CREATE TABLE offer (id int PRIMARY KEY, ends timestamptz);";
     let foreign = format!(
         "CREATE EXTENSION postgres_fdw;
@@ -86,6 +87,7 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
         ("materialized", "SELECT * FROM stored"),
         ("function", "SELECT id, books(id) FROM shelf"),
         ("cast", "SELECT id, id::tally::text AS n FROM shelf"),
+        ("labels", "SELECT id, enum_range(NULL::mood)::text[] AS moods FROM shelf"),
         ("clock", "SELECT id, ends > now() AS open FROM offer"),
         ("keyword", "SELECT id, ends > CURRENT_TIMESTAMP AS open FROM offer"),
         ("literal", "SELECT id, ends > 'now' AS open FROM offer"),
@@ -107,7 +109,7 @@ fn what_the_wal_does_not_show_is_refreshed_on_a_timer() {
     world.sql(
         "INSERT INTO offer VALUES (1, now() + '1.5 s');
          UPDATE unlogged SET title = 'a'; UPDATE keyless SET title = 'b'; UPDATE deferred SET id = 4 - id;
-         DELETE FROM book WHERE id = 1; REFRESH MATERIALIZED VIEW stored",
+         DELETE FROM book WHERE id = 1; ALTER TYPE mood ADD VALUE 'wild'; REFRESH MATERIALIZED VIEW stored",
     );
     eventually("the offer to end", || holds(world.row("clock", "1"), |row| row.iter().any(|row| row["open"] == false)));
     oracles.iter().for_each(|oracle| world.settles(oracle));

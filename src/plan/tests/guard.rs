@@ -123,6 +123,7 @@ fn the_clock_and_stable_functions_bring_a_timer() {
         age(n)
         json_of_mine(n)
         CURRENT_DATE
+        xmax
         ' Now'
         '10:00 pm today'
         '[-infinity,now)'

@@ -29,7 +29,7 @@ pub(crate) struct Lease {
     /// Up to where the cache is known to be right, and how stale it may get.
     pub fresh: Option<(Point, Duration)>,
     /// Its rows may be kept from expiring.
-    pub is_healthy: bool,
+    pub renews: bool,
 }
 
 /// One cache's part of a batch.

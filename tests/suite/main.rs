@@ -57,6 +57,7 @@ mod status_page;
 mod table_shapes;
 mod tls;
 mod topologies;
+mod transitions;
 mod usage;
 mod values;
 mod verify;

@@ -100,27 +100,30 @@ fn project(
                 None
             }
             (Some(_), Some(false)) if kind == Kind::Insert => None,
-            (Some(id), Some(false)) => Some((id, Outcome::Gone)),
-            (Some(id), None) => Some((id, Outcome::Unknown)),
+            (Some(id), Some(false)) => Some((id, Some(Outcome::Gone))),
+            (Some(id), None) => Some((id, None)),
             (Some(id), Some(true)) => Some((
                 id,
                 match shape.json(value, &mut scratch.json) {
-                    Err(TooLarge) => Outcome::TooLarge,
-                    Ok(holes) if holes.is_empty() => Outcome::Whole,
+                    Err(TooLarge) => Some(Outcome::TooLarge),
+                    Ok(holes) if holes.is_empty() => Some(Outcome::Whole),
                     Ok(holes) => old_id
                         .filter(|earlier| cache.is_trusted() && !cache.rereads.owns(earlier, commit_lsn))
                         .and_then(|earlier| cache.pending.patch(shape, &scratch.json, holes, earlier))
-                        .map_or(Outcome::Unknown, Outcome::Patched),
+                        .map(Outcome::Patched),
                 },
             )),
         };
     }
-    let left = old_id.filter(|&id| Some(id) != new_id).map(|id| (id, Outcome::Gone));
+    let left = old_id.filter(|&id| Some(id) != new_id).map(|id| (id, Some(Outcome::Gone)));
     for (id, outcome) in left.into_iter().chain(outcome) {
+        let Some(outcome) = outcome.filter(|_| !cache.rereads.owns(id, commit_lsn)) else {
+            // It stays untouched until the re-read lands, which may be after a running sync has checked its keys.
+            cache.queue(None, id, before);
+            continue;
+        };
         cache.touch(Some(id), xid);
         match outcome {
-            _ if cache.rereads.owns(id, commit_lsn) => cache.queue(None, id, before),
-            Outcome::Unknown => cache.queue(None, id, before),
             Outcome::Gone => cache.put(Row::deleted(id)),
             Outcome::Whole => cache.put(written(id, &scratch.json)),
             Outcome::Patched(patched) if patched.json.len() <= MAX_ROW_BYTES => {
@@ -133,15 +136,13 @@ fn project(
     Some(())
 }
 
-/// What a change makes of a row in a direct cache.
+/// What a change makes of a row in a direct cache, if that is known without a re-read.
 enum Outcome {
     Gone,
     /// Its JSON is in the scratch buffer.
     Whole,
     Patched(Patched),
     TooLarge,
-    /// It takes a re-read to know.
-    Unknown,
 }
 
 /// Queues a change's link values. `None` if the WAL has only part of one.

@@ -45,6 +45,8 @@ pub(super) struct Cache {
     was_filled: bool,
     pub refresh_every: Option<Duration>,
     pub max_staleness: Duration,
+    /// It asks for that. Its record says so once its rows are plain strings.
+    pub in_global: bool,
     /// The one that it asks for. Its record gets it once its rows are right.
     pub alias: Option<String>,
     pub pending: Pending,
@@ -75,6 +77,7 @@ impl Cache {
             plan: None,
             refresh_every: None,
             max_staleness: Duration::ZERO,
+            in_global: record.in_global,
             alias: record.alias.clone(),
             pending: Pending::default(),
             rereads: RereadQueue::resuming(Lsn(record.read_ahead)),
@@ -157,7 +160,7 @@ impl Cache {
 
     /// Queues an id, or with `source` a link value, for a re-read.
     pub fn queue(&mut self, source: Option<usize>, value: &[u8], since: Point) {
-        if !self.syncs.covers_changes() {
+        if !self.syncs.cover(since) {
             self.rereads.queued.add(source, value, since);
             if self.rereads.queued.is_too_much() {
                 self.fall_back_to_sync(since);
@@ -200,21 +203,28 @@ impl Cache {
         }
     }
 
+    /// If its rows have a TTL, how far it may fall behind before they are left to expire.
+    pub fn patience(&self) -> Option<Duration> {
+        self.space.model.as_ref()?.ttl_seconds.map(|_| self.max_staleness.max(Duration::from_secs(5)))
+    }
+
     /// `point` is how far the stream is applied.
     pub fn lease(&self, point: Point) -> Lease {
         let (cause, is_working) = (self.syncs.cause(), self.plan.is_some() && self.record.error.is_none());
         let is_right = is_working && !cause.is_some_and(Cause::is_repair);
-        let mut point = self.since().filter(|_| is_right).map_or(point, |since| since.min(point));
-        // Rows that expired while damage is repaired would be damage again, and so on for ever.
-        let is_healthy = is_working
+        let unapplied =
+            Point::earliest(self.rereads.since(), self.syncs.pending().and_then(|request| request.stale_since));
+        let mut point = unapplied.map_or(point, |since| since.min(point));
+        let is_recent = |patience: Duration| now_micros() - point.as_of < patience.as_micros() as i64;
+        let renews = is_working
             && cause != Some(Cause::Plan)
             && self.syncs.failures < 3
-            && now_micros() - point.as_of < self.max_staleness.max(Duration::from_secs(5)).as_micros() as i64;
+            && self.patience().is_some_and(is_recent);
         // What the WAL does not show is only as fresh as the last sync.
         if self.plan.as_ref().is_some_and(|plan| !plan.unobserved.is_empty()) {
             point.as_of = point.as_of.min(self.syncs.as_of);
         }
-        Lease { space: self.space.clone(), fresh: is_right.then_some((point, self.max_staleness)), is_healthy }
+        Lease { space: self.space.clone(), fresh: is_right.then_some((point, self.max_staleness)), renews }
     }
 
     /// Hands over what is pending. `in_pieces` says that the batch ends inside a transaction.
@@ -232,6 +242,7 @@ impl Cache {
             record.has_copies = model.is_some_and(Model::needs_copy) || record.has_copies && record.needs_sync;
             record.has_sets = model.is_some_and(Model::has_sets) || record.has_sets && record.needs_sync;
         }
+        record.in_global = self.in_global && !record.has_copies;
         if record.alias != self.alias {
             record.alias = self.alias.clone().filter(|_| !record.needs_sync);
         }

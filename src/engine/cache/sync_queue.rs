@@ -48,8 +48,10 @@ impl Cause {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
     pub cause: Cause,
-    /// Just before the oldest change that waits for it.
+    /// From where on `wait` must wait for it.
     pub since: Option<Point>,
+    /// Just before the oldest change that only this sync will bring.
+    pub stale_since: Option<Point>,
 }
 
 impl Request {
@@ -57,6 +59,7 @@ impl Request {
         other.map_or(self, |other| Self {
             cause: self.cause.max(other.cause),
             since: Point::earliest(self.since, other.since),
+            stale_since: Point::earliest(self.stale_since, other.stale_since),
         })
     }
 }
@@ -102,12 +105,12 @@ pub(crate) struct SyncQueue {
 impl SyncQueue {
     /// For a cache that needs a sync before all else, and knows nothing of earlier ones.
     pub fn unsynced() -> Self {
-        let wanted = Some(Request { cause: Cause::Plan, since: Some(Point::BEGINNING) });
+        let wanted = Some(Request { cause: Cause::Plan, since: Some(Point::BEGINNING), stale_since: None });
         Self { wanted, must_await_writers: true, ..Self::default() }
     }
 
     pub fn request(&mut self, cause: Cause, since: Option<Point>) {
-        let request = Request { cause, since };
+        let request = Request { cause, since, stale_since: since.filter(|_| !cause.is_repair()) };
         match &mut self.running {
             // It has yet to take its snapshot, so it serves this request too, unless it is in the wrong lane for it.
             Some(running) if running.touches.is_none() && running.request.cause >= cause && !cause.is_repair() => {
@@ -136,11 +139,12 @@ impl SyncQueue {
         self.pending().map(|request| request.cause)
     }
 
-    /// A sync that has yet to take its snapshot will cover any change that is streamed now, and the cache is not
-    /// `live` until then.
-    pub fn covers_changes(&self) -> bool {
-        let waiting = self.running.as_ref().filter(|running| running.touches.is_none()).map(|running| running.request);
-        [waiting, self.wanted].into_iter().flatten().any(|request| !request.cause.is_routine())
+    /// Leaves a change to a sync that has yet to take its snapshot, if the cache is not `live` until then anyway.
+    pub fn cover(&mut self, since: Point) -> bool {
+        let waiting =
+            self.running.as_mut().filter(|running| running.touches.is_none()).map(|running| &mut running.request);
+        let covering = waiting.into_iter().chain(&mut self.wanted).find(|request| !request.cause.is_routine());
+        covering.map(|request| request.stale_since = Point::earliest(request.stale_since, Some(since))).is_some()
     }
 
     pub fn touches(&self) -> Option<&Touches> {
@@ -176,14 +180,20 @@ impl SyncQueue {
     }
 
     /// When a sync for `cause` may start. Resting a few times as long as the last one took spares Postgres.
-    pub fn not_before(&self, cause: Cause) -> Option<Instant> {
+    /// `patience` is how long it may be stale before its rows expire.
+    pub fn not_before(&self, cause: Cause, patience: Option<Duration>) -> Option<Instant> {
         // One slow run tells of a stall in the network or in Redis, not of the query's cost.
         let cost = self.took.min(self.took_before.unwrap_or(Duration::MAX));
         let rest = match cause {
             _ if self.failures > 0 => Duration::from_millis(125 << self.failures.min(4)).max(self.took),
             Cause::Plan | Cause::Request => Duration::ZERO,
             // As when each repair makes a Redis that is too small evict other keys.
-            Cause::Damage if self.last_cause == Some(Cause::Damage) => (cost * 10).max(Duration::from_millis(250)),
+            Cause::Damage if self.last_cause == Some(Cause::Damage) => {
+                // Rows that expired meanwhile would be damage again, and so on for ever.
+                (cost * 10)
+                    .min(patience.map_or(Duration::MAX, |patience| cost.max(patience / 2)))
+                    .max(Duration::from_millis(250))
+            }
             Cause::Damage => (cost * 3).clamp(Duration::from_millis(250), Duration::from_secs(3)),
             _ => cost * 3,
         };
@@ -200,7 +210,7 @@ mod tests {
         let mut queue = SyncQueue::default();
         let rests = [2, 1, 60, 1, 10, 10].map(|seconds| {
             queue.note_end(Duration::from_secs(seconds));
-            (queue.not_before(Cause::Change).unwrap() - queue.ended.unwrap()).as_secs()
+            (queue.not_before(Cause::Change, None).unwrap() - queue.ended.unwrap()).as_secs()
         });
         assert_eq!(rests, [6, 3, 3, 3, 3, 30]);
     }

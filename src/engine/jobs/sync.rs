@@ -143,9 +143,8 @@ impl Sync {
     /// Sends the query's rows. Also says whether the cache had any before.
     async fn copy(&self, worker: &Worker, policy: Unreadable) -> Result<(Collector<'_>, bool)> {
         let (context, plan) = (&*self.context, &*self.plan);
-        let patience = context.config.query_timeout;
         if plan.mode == Mode::Refresh && self.cause == Cause::Plan {
-            worker.rehearse(plan, patience).await?;
+            worker.rehearse(plan, context.config.query_timeout).await?;
         }
         let briefing = context.ask(|reply| Event::Sync(self.job.clone(), SyncReport::Begin(reply))).await?;
         let moment = worker.begin(plan, &briefing.xids).await?;
@@ -163,25 +162,51 @@ impl Sync {
             (Vec::new(), unreadable)
         };
         readable.extend(tried_again);
-        let mut collector = Collector::new(&plan.shape, duplicates);
-        let mut lines = pin!(worker.copy(&plan.statements.all(&left_out), patience).await?);
-        let (mut decoder, mut logged) = (Decoder::default(), Instant::now());
-        while let Some(line) = read::next(&mut lines, patience).await? {
-            let row = decoder.copy_row(&line);
-            collector.add(|column| row.get(column));
-            if self.send_full_chunk(&mut collector).await? {
-                context.board.sync_progress(&self.space.id, collector.count);
-                if logged.elapsed() > Duration::from_secs(5) {
-                    tracing::info!(cache = %self.space.id, rows = collector.count, "syncing");
-                    logged = Instant::now();
-                }
-            }
+        let select = plan.statements.all(&left_out);
+        let mut collector = Collector::new(&plan.shape, duplicates.clone());
+        // A new query may fail on its last row, and the cache must then keep the rows of the old one.
+        let may_fail = had_rows && self.cause == Cause::Plan && plan.mode != Mode::Direct;
+        if !may_fail || !self.dry_run(worker, &select, &mut collector).await? {
+            collector = Collector::new(&plan.shape, duplicates);
+            self.send_rows(worker, &select, &mut collector).await?;
         }
         worker.end().await?;
         collector.release_suspects();
         collector.delete_unseen(&readable);
         left_out.iter().for_each(|id| _ = collector.seen.insert(id));
         Ok((collector, had_rows))
+    }
+
+    /// Reads to the end and sends nothing. Says whether `collector` could hold the whole result.
+    async fn dry_run(&self, worker: &Worker, select: &str, collector: &mut Collector<'_>) -> Result<bool> {
+        let (patience, mut decoder, mut fits) = (self.context.config.query_timeout, Decoder::default(), true);
+        let mut lines = pin!(worker.copy(select, patience).await?);
+        while let Some(line) = read::next(&mut lines, patience).await? {
+            if fits {
+                let row = decoder.copy_row(&line);
+                collector.add(|column| row.get(column));
+                fits = collector.full_chunk().is_none();
+            }
+        }
+        Ok(fits)
+    }
+
+    async fn send_rows(&self, worker: &Worker, select: &str, collector: &mut Collector<'_>) -> Result<()> {
+        let patience = self.context.config.query_timeout;
+        let mut lines = pin!(worker.copy(select, patience).await?);
+        let (mut decoder, mut logged) = (Decoder::default(), Instant::now());
+        while let Some(line) = read::next(&mut lines, patience).await? {
+            let row = decoder.copy_row(&line);
+            collector.add(|column| row.get(column));
+            if self.send_full_chunk(collector).await? {
+                self.context.board.sync_progress(&self.space.id, collector.count);
+                if logged.elapsed() > Duration::from_secs(5) {
+                    tracing::info!(cache = %self.space.id, rows = collector.count, "syncing");
+                    logged = Instant::now();
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn send_full_chunk(&self, collector: &mut Collector<'_>) -> Result<bool> {

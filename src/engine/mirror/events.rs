@@ -68,8 +68,13 @@ impl Mirror {
         self.note_sync(position, &report);
         self.caches.edit(position).on_sync(report, |plan| self.routes.unseen(plan), self.progress.point());
         if ended {
-            // Their syncs may have been waiting for this one.
-            self.caches.edit_dependents(position, |_, _| ());
+            // Their syncs may have been waiting for this one. And a link map in error misses their changes from now on.
+            let (follows, now) = (self.caches.all[position].follows(), self.progress.point());
+            self.caches.edit_dependents(position, |dependent, _| {
+                if !follows {
+                    dependent.fall_back_to_sync(now)
+                }
+            });
         }
     }
 

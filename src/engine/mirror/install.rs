@@ -48,7 +48,7 @@ impl Mirror {
         let cache = entry.or_insert_with(|| {
             Cache::new(self.context.config.keys.space(wanted.id.clone()), Default::default(), Default::default())
         });
-        let before = (cache.record.clone(), cache.plan.is_some());
+        let before = (cache.record.clone(), cache.plan.is_some(), cache.in_global);
         let mut replanned = false;
         match readiness {
             Readiness::Ready { plan, fingerprint } if cache.record.fingerprint == *fingerprint => {
@@ -71,11 +71,12 @@ impl Mirror {
         // A row that cannot be read says nothing on this, and the cache keeps its last good data.
         if let Readiness::Ready { plan, .. } = readiness {
             let keys = &self.context.config.keys;
-            cache.record.in_global = wanted.registration.in_global && keys.global.is_some();
+            cache.in_global = wanted.registration.in_global && keys.global.is_some();
             cache.alias = wanted.registration.alias.clone();
             cache.space = keys.modelled_space(wanted.id.clone(), plan.model.clone(), &cache.record);
         }
-        if replanned || before != (cache.record.clone(), cache.plan.is_some()) || !cache.record.filled {
+        if replanned || before != (cache.record.clone(), cache.plan.is_some(), cache.in_global) || !cache.record.filled
+        {
             self.caches.edit(position);
         }
     }

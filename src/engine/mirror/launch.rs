@@ -71,14 +71,13 @@ impl Mirror {
         }
         let cache = &mut self.caches.all[position];
         self.jobs += 1;
-        let may_have_healed =
-            request.cause >= Cause::Request && cache.syncs.failures == 0 && !cache.dead_letters.is_empty();
+        let may_have_healed = request.cause >= Cause::Request && !cache.dead_letters.is_empty();
         let sync = Sync {
             context: self.context.clone(),
             job: Job { cache: cache.space.id.clone(), number: self.jobs },
             space: cache.space.clone(),
             cause: request.cause,
-            not_before: cache.syncs.not_before(request.cause),
+            not_before: cache.syncs.not_before(request.cause, cache.patience()),
             expected: cache.syncs.took,
             must_await_writers: cache.syncs.must_await_writers,
             unreadable: if may_have_healed { Unreadable::Try } else { Unreadable::LeaveOut },

@@ -141,7 +141,14 @@ impl Reader {
 
     /// The value of `global:config`.
     pub async fn global(&self) -> Result<Option<Vec<u8>>> {
-        let reply = self.each(self.keys.global.iter().map(|key| cmd("GET").arg(key).take()), 4 << 20).await?.pop();
+        match &self.keys.global {
+            Some(key) => self.document(key).await,
+            None => Ok(None),
+        }
+    }
+
+    pub(super) async fn document(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        let reply = self.each([cmd("GET").arg(key).take()], 4 << 20).await?.pop();
         or_empty(parse(reply.unwrap_or_default()))
     }
 }

@@ -41,7 +41,8 @@ impl Events {
         let space = &difference.change.space;
         let (Some(name), Some(channel)) = (space.id.name(), space.channel()) else { return Ok(None) };
         let head = match self {
-            Events::Off => return Ok(None),
+            // The gap in the numbers makes a subscriber reload, should events be turned on again.
+            Events::Off => return Ok((!difference.rows.is_empty()).then_some(before + 1)),
             Events::Pubsub => cmd("PUBLISH").arg(channel).take(),
             Events::Stream => {
                 cmd("XADD").arg(keys.own("events")).arg(("MAXLEN", "~", STREAM_LENGTH, "*", "event")).take()

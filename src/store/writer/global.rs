@@ -9,12 +9,13 @@ use redis::cmd;
 use super::damage::Damage;
 use crate::error::Result;
 use crate::json;
-use crate::store::Space;
 use crate::store::batch::Change;
+use crate::store::connection::link::Link;
 use crate::store::connection::transaction::Transaction;
 use crate::store::document::{Document, Update};
 use crate::store::reader::Reader;
 use crate::store::state::State;
+use crate::store::{Rows, Space};
 
 const MAX_JSON_BYTES: usize = 64 << 20;
 
@@ -42,6 +43,23 @@ struct Member {
 }
 
 impl Global {
+    fn empty(key: String, retired: Vec<String>, reader: Reader, damage: Damage) -> Self {
+        let (document, members, labels) = Default::default();
+        Self { key, document, members, labels, retired, diverged: true, left_out_changed: true, reader, damage }
+    }
+
+    /// Takes our entries out of a key that is no longer the global one. Nothing would keep them fresh.
+    pub async fn leave(key: String, state: &State, reader: &Reader, link: &Link) -> Result<()> {
+        let Some(value) = reader.document(&key).await? else { return Ok(()) };
+        let listed = state.records.iter().filter(|(_, record)| record.in_global && record.filled);
+        let ours = listed.filter_map(|(id, _)| state.global_label(id.name()?)).chain(state.retired.clone());
+        let mut global = Self::empty(key, ours.collect(), reader.clone(), Damage::default());
+        global.set_foreign(json::members(&value).unwrap_or_default());
+        let mut transaction = Transaction::new(link);
+        global.write(&mut transaction).await?;
+        transaction.execute(&[], || ()).await.map(drop)
+    }
+
     /// Rebuilds our entries from the row keys. The value in Redis is trusted only for other people's entries.
     pub async fn open(
         key: String,
@@ -50,9 +68,8 @@ impl Global {
         reader: Reader,
         damage: Damage,
     ) -> Result<Self> {
-        let ((document, members), retired) = (Default::default(), state.retired.clone());
-        let mut global =
-            Self { key, document, members, labels, retired, diverged: true, left_out_changed: true, reader, damage };
+        let mut global = Self::empty(key, state.retired.clone(), reader, damage);
+        global.labels = labels;
         let wanted = state.records.iter().filter(|(id, record)| record.in_global && id.name().is_some());
         let wanted: Vec<_> = wanted.map(|(id, record)| (global.reader.keys.space(id.clone()), record.filled)).collect();
         let estimates = wanted.iter().map(|(space, _)| global.reader.estimate(space));
@@ -60,9 +77,9 @@ impl Global {
             futures_util::future::try_join_all(estimates).await?.into_iter().zip(wanted).collect();
         by_size.sort_by_key(|(estimate, _)| *estimate);
         for (estimate, (space, filled)) in by_size {
-            global.admit(space, filled, estimate).await?;
+            global.admit(space, filled, estimate, &Rows::default()).await?;
         }
-        let value = global.reader.global().await?.unwrap_or_default();
+        let value = global.reader.document(&global.key).await?.unwrap_or_default();
         let entries = json::members(&value).unwrap_or_default();
         global.cross_check(&entries);
         global.set_foreign(entries);
@@ -84,7 +101,7 @@ impl Global {
     }
 
     pub async fn read_foreign(&mut self) -> Result<()> {
-        let value = self.reader.global().await?.unwrap_or_default();
+        let value = self.reader.document(&self.key).await?.unwrap_or_default();
         self.set_foreign(json::members(&value).unwrap_or_default());
         Ok(())
     }
@@ -121,8 +138,8 @@ impl Global {
         moved.iter().for_each(|name| self.show(name));
     }
 
-    /// Loads a cache's rows if they fit, and leaves it out if not.
-    async fn admit(&mut self, space: Arc<Space>, filled: bool, estimate: usize) -> Result<()> {
+    /// Loads a cache's rows if they fit, and leaves it out if not. Those that are `coming` need not be there yet.
+    async fn admit(&mut self, space: Arc<Space>, filled: bool, estimate: usize, coming: &Rows) -> Result<()> {
         let name = space.id.name().unwrap_or_default().to_owned();
         let was_out = self.members.get(&name).is_some_and(|member| member.left_out.is_some());
         self.members.insert(name.clone(), Member { space: space.clone(), filled, left_out: None });
@@ -133,6 +150,7 @@ impl Global {
             let load = self.reader.each_row(&space, |row| {
                 match self.document.section(&name) {
                     Some(mut section) if row.exists() => section.put(row.id, row.json),
+                    _ if coming.get(row.id).is_some() => {}
                     _ => self.damage.report(&space.id),
                 }
                 fits = self.document.json_bytes() <= MAX_JSON_BYTES;
@@ -167,7 +185,7 @@ impl Global {
         let is_due = |member: &&Member| member.filled && member.left_out.is_some_and(|after| after <= Instant::now());
         for space in self.members.values().filter(is_due).map(|member| member.space.clone()).collect::<Vec<_>>() {
             let estimate = self.reader.estimate(&space).await?;
-            self.admit(space, true, estimate).await?;
+            self.admit(space, true, estimate, &Rows::default()).await?;
         }
         Ok(())
     }
@@ -184,7 +202,7 @@ impl Global {
         } else if let Some(record) = &change.record {
             if !self.members.contains_key(name) {
                 let estimate = if change.quiet { 0 } else { self.reader.estimate(&change.space).await? };
-                self.admit(change.space.clone(), !change.quiet, estimate).await?;
+                self.admit(change.space.clone(), !change.quiet, estimate, &change.rows).await?;
             }
             self.members.entry(name.to_owned()).and_modify(|member| member.filled = record.filled);
             self.show(name);
@@ -218,7 +236,7 @@ impl Global {
     /// After a full sync, reloads a section that has other rows than the index, which only damage can cause.
     pub async fn check(&mut self, space: &Arc<Space>, count: u64) -> Result<()> {
         match space.id.name().and_then(|name| self.document.section(name)).map(|section| section.rows()) {
-            Some(rows) if rows as u64 != count => self.admit(space.clone(), true, 0).await,
+            Some(rows) if rows as u64 != count => self.admit(space.clone(), true, 0, &Rows::default()).await,
             _ => Ok(()),
         }
     }

@@ -65,8 +65,8 @@ impl Leases {
     /// Renews the rows whose turn it is. `link` is the writer's, so that tracking does not report it.
     pub async fn renew(&mut self, batch: &Batch, link: &Link, reader: &Reader, damage: &Damage) -> Result<()> {
         let mut known = std::mem::take(&mut self.renewals);
-        for Lease { space, is_healthy, .. } in &batch.leases {
-            let Some(ttl) = space.model.as_ref().and_then(|model| model.ttl_seconds).filter(|_| *is_healthy) else {
+        for Lease { space, renews, .. } in &batch.leases {
+            let Some(ttl) = space.model.as_ref().and_then(|model| model.ttl_seconds).filter(|_| *renews) else {
                 continue;
             };
             let first =

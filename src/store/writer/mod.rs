@@ -88,6 +88,16 @@ impl Writer {
         if link.cluster.is_some() {
             cluster::cut_off_earlier_writers(&link, &keys.state()).await?;
         }
+        // Before the claim, which forgets that key.
+        let before = reader.state().await?;
+        if let Some(key) = before.global_key.clone().filter(|key| Some(key) != keys.global.as_ref()) {
+            match Global::leave(key, &before, &reader, &link).await {
+                Err(error) if error.is_refusal() => {
+                    tracing::warn!(%error, "the earlier global key is stale; delete it")
+                }
+                left => left?,
+            }
+        }
         let (fence, mut state) = Fence::claim(&link, &keys, owner).await?;
         state.records.iter().for_each(|(id, record)| damage.watch(id, record));
 

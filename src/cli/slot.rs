@@ -45,6 +45,11 @@ async fn drop_unused(config: &Config) -> Result<(Control, bool)> {
 async fn reset(config: &Arc<Config>) -> Result<Verdict> {
     let reader = Reader::connect(&config.redis, &config.keys).await?;
     if !order_sync(config, &reader, Request::ResetSlot).await? {
+        // A daemon with another global key takes its entries out of the earlier one.
+        if let Some(key) = reader.state().await?.global_key.filter(|key| Some(key) != config.keys.global.as_ref()) {
+            return Err(Error::session(format_args!("the daemon keeps the global key {key:?}"))
+                .fix("give this command the same --global-key"));
+        }
         drop_unused(config).await?.0.resign().await?;
         // This process is the daemon for as long as the sync takes.
         let daemon = Daemon::new(config.clone());

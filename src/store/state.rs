@@ -128,7 +128,7 @@ pub(crate) struct State {
     pub nodes: String,
     /// Entries of `global:config` that were ours, and may still be there.
     pub(super) retired: Vec<String>,
-    pub(super) global_key: Option<String>,
+    pub global_key: Option<String>,
     pub(super) sequences: HashMap<CacheId, u64>,
     pub(super) counts: HashMap<CacheId, u64>,
     pub(super) evictions: Option<u64>,

@@ -40,6 +40,7 @@ mod publication;
 mod query_errors;
 mod query_load;
 mod quotes_example;
+mod races;
 mod random_crashes;
 mod random_queries;
 mod read_models;

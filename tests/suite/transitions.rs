@@ -243,3 +243,24 @@ fn random_edits_under_load_leave_each_cache_equal_to_its_query() {
         }
     }
 }
+
+#[test]
+fn an_earlier_global_key_that_holds_something_else_is_left_alone() {
+    let world = World::new();
+    world.mirror(LINE, &[line()]).terminate();
+    world.redis.run(&["SET", "global:config", "[1,2]"]);
+    let world = world.with("WALCACHE_GLOBAL_KEY", "off");
+    let _daemon = world.run();
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!(world.redis.get("global:config").unwrap(), "[1,2]");
+}
+
+#[test]
+fn a_slot_reset_without_the_daemons_flag_keeps_its_global_key() {
+    let world = World::new();
+    let plain = world.walcache.clone();
+    let world = world.with("WALCACHE_GLOBAL_KEY", "app:config");
+    world.mirror(LINE, &[line()]).terminate();
+    plain.cli(&["slot", "reset"]).refuses(1, "the same --global-key");
+    assert_eq!(world.compare(&line()), Ok(()));
+}

@@ -9,7 +9,7 @@ use crate::pgoutput::{Kind, Tuple, Value};
 use crate::plan::id::{self, NoId};
 use crate::plan::{Follow, MAX_ROW_BYTES, Plan, Projection, Shape, TooLarge, Trace};
 use crate::position::Point;
-use crate::store::Row;
+use crate::store::{Op, Row};
 
 #[derive(Default)]
 pub(crate) struct Scratch {
@@ -78,7 +78,9 @@ fn project(
         _ => id_of(old, &mut scratch.old_id)?.then_some(&scratch.old_id[..]),
     };
 
-    if let Some(id) = old_id.filter(|id| cache.space.id.is_link_map() && cache.pending.rows.get(id).is_none()) {
+    // A pending change has had its link values traced. What a sync offers has not.
+    let is_untraced = |id: &&[u8]| cache.pending.rows.get(id).is_none_or(|row| row.op == Op::Offer);
+    if let Some(id) = old_id.filter(|id| cache.space.id.is_link_map() && is_untraced(id)) {
         if cache.rereads.owns(id, commit_lsn) {
             return None;
         }

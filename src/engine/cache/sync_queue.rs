@@ -55,6 +55,10 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    fn new(cause: Cause, since: Option<Point>) -> Self {
+        Self { cause, since, stale_since: since.filter(|_| !cause.is_repair()) }
+    }
+
     fn merge(self, other: Option<Self>) -> Self {
         other.map_or(self, |other| Self {
             cause: self.cause.max(other.cause),
@@ -105,12 +109,12 @@ pub(crate) struct SyncQueue {
 impl SyncQueue {
     /// For a cache that needs a sync before all else, and knows nothing of earlier ones.
     pub fn unsynced() -> Self {
-        let wanted = Some(Request { cause: Cause::Plan, since: Some(Point::BEGINNING), stale_since: None });
+        let wanted = Some(Request::new(Cause::Plan, Some(Point::BEGINNING)));
         Self { wanted, must_await_writers: true, ..Self::default() }
     }
 
     pub fn request(&mut self, cause: Cause, since: Option<Point>) {
-        let request = Request { cause, since, stale_since: since.filter(|_| !cause.is_repair()) };
+        let request = Request::new(cause, since);
         match &mut self.running {
             // It has yet to take its snapshot, so it serves this request too, unless it is in the wrong lane for it.
             Some(running) if running.touches.is_none() && running.request.cause >= cause && !cause.is_repair() => {
@@ -144,7 +148,7 @@ impl SyncQueue {
         let waiting =
             self.running.as_mut().filter(|running| running.touches.is_none()).map(|running| &mut running.request);
         let covering = waiting.into_iter().chain(&mut self.wanted).find(|request| !request.cause.is_routine());
-        covering.map(|request| request.stale_since = Point::earliest(request.stale_since, Some(since))).is_some()
+        covering.map(|request| *request = Request::new(Cause::Change, Some(since)).merge(Some(*request))).is_some()
     }
 
     pub fn touches(&self) -> Option<&Touches> {

@@ -7,6 +7,7 @@ use crate::engine::cache::sync_queue::Cause;
 use crate::engine::cache::{Cache, Tenure};
 use crate::engine::planning::wanted::{Plans, Readiness, Wanted, link_map_id};
 use crate::plan::Names;
+use crate::position::Point;
 use crate::store::CacheId;
 
 impl Mirror {
@@ -27,12 +28,17 @@ impl Mirror {
         leaving.iter().filter_map(CacheId::name).for_each(|name| _ = names.claim(name));
         let must_wait =
             |id: &CacheId| leaving.contains(id) || id.name().is_some_and(|name| names.clash(name).is_some());
+        let edited_since = Point { lsn: plans.edited_after, ..self.progress.point() };
         for wanted in plans.caches.iter().filter(|wanted| !must_wait(&wanted.id)) {
             let needs_leaving_map = match &wanted.readiness {
                 Readiness::Ready { plan, .. } => plan.link_maps().any(|map| must_wait(&link_map_id(map))),
                 _ => false,
             };
-            self.install_one(wanted, if needs_leaving_map { &Readiness::Waiting } else { &wanted.readiness });
+            self.install_one(
+                wanted,
+                if needs_leaving_map { &Readiness::Waiting } else { &wanted.readiness },
+                edited_since,
+            );
         }
         self.refusals = Some(plans.refusals.clone());
         self.barriers.refusals = plans.refusals.clone();
@@ -42,7 +48,7 @@ impl Mirror {
         self.reroute();
     }
 
-    fn install_one(&mut self, wanted: &Wanted, readiness: &Readiness) {
+    fn install_one(&mut self, wanted: &Wanted, readiness: &Readiness, edited_since: Point) {
         let entry = self.caches.all.entry(wanted.id.clone());
         let position = entry.index();
         let cache = entry.or_insert_with(|| {
@@ -64,7 +70,7 @@ impl Mirror {
             }
         }
         if std::mem::replace(&mut cache.record.revision, wanted.revision) != wanted.revision {
-            cache.syncs.request(Cause::Change, Some(self.progress.point()));
+            cache.syncs.request(Cause::Change, Some(edited_since));
         }
         (cache.record.row, cache.refresh_every) = (wanted.registration.row.clone(), wanted.refresh_every);
         cache.max_staleness = wanted.registration.max_staleness();

@@ -13,6 +13,7 @@ use crate::engine::jobs::removal;
 use crate::engine::jobs::reread::Reread;
 use crate::engine::jobs::sync::{Sync, Unreadable};
 use crate::engine::planning::wanted::link_map_id;
+use crate::plan::Mode;
 
 impl Mirror {
     /// Starts what the changed caches need. Gives the re-reads that are likely to be quick.
@@ -37,6 +38,10 @@ impl Mirror {
 
     fn start_reread(&mut self, position: usize) -> Option<Job> {
         let cache = &mut self.caches.all[position];
+        // Until a new query has run to its end, the cache keeps the rows of the old one.
+        if cache.record.filled && cache.record.mode != Some(Mode::Direct) && cache.syncs.cause() == Some(Cause::Plan) {
+            return None;
+        }
         let queue = &mut cache.rereads;
         let plan = cache.plan.as_ref().filter(|_| queue.running.is_none() && queue.queued.since.is_some())?.clone();
         self.jobs += 1;

@@ -51,7 +51,7 @@ impl Planner {
             readiness,
         };
         caches.extend(link_maps.into_iter().map(hidden));
-        Plans { caches, refusals, registry: self.registry.oid }
+        Plans { caches, refusals, registry: self.registry.oid, edited_after: self.registry_read_at }
     }
 
     /// Changes whenever the rows in Redis may no longer be what `plan` gives.

@@ -32,6 +32,8 @@ use crate::store::{Refusals, State};
 pub(super) struct Planner {
     context: Arc<Context>,
     registry: Registry,
+    /// What Redis held before the registry was last read.
+    registry_read_at: Lsn,
     entries: Entries,
     /// The catalog at the last look.
     marks: Marks,
@@ -40,11 +42,18 @@ pub(super) struct Planner {
     sent: u64,
 }
 
+pub(super) struct Look {
+    /// If they have changed.
+    pub plans: Option<Plans>,
+    /// No lock kept it from reading the registry.
+    is_whole: bool,
+}
+
 impl Planner {
     pub fn new(context: Arc<Context>, publication: Publication, state: &State) -> Self {
-        let (registry, marks, sent) = Default::default();
+        let (registry, registry_read_at, marks, sent) = Default::default();
         let publishing = Publishing::new(&context.config.publication, publication);
-        Self { context, registry, entries: Entries::new(state.holders()), marks, publishing, sent }
+        Self { context, registry, registry_read_at, entries: Entries::new(state.holders()), marks, publishing, sent }
     }
 
     pub async fn run(
@@ -88,11 +97,13 @@ impl Planner {
         self.entries.are_unfinished(&self.marks) || self.publishing.is_unfinished()
     }
 
-    /// Says whether it got a look.
+    /// Says whether it got a whole look.
     async fn look_and_tell(&mut self) -> Result<bool> {
         match self.look().await {
-            Ok(Some(plans)) => self.context.tell(Event::Plans(plans)).await.map(|()| true),
-            Ok(None) => Ok(true),
+            Ok(Look { plans: Some(plans), is_whole }) => {
+                self.context.tell(Event::Plans(plans)).await.map(|()| is_whole)
+            }
+            Ok(look) => Ok(look.is_whole),
             Err(error) if error.scope == Scope::Busy => {
                 // It may have stopped halfway.
                 self.marks.clear();
@@ -102,21 +113,24 @@ impl Planner {
         }
     }
 
-    /// Gives the plans if they have changed.
-    pub async fn look(&mut self) -> Result<Option<Plans>> {
+    pub async fn look(&mut self) -> Result<Look> {
         let context = self.context.clone();
+        let stored = context.board.lsn();
         let worker = context.catalog.lease().await?;
-        let plans = self.look_with(&worker).await;
-        worker.finish(plans).await
+        let look = self.look_with(&worker).await;
+        if look.as_ref().is_ok_and(|look| look.is_whole) {
+            self.registry_read_at = stored;
+        }
+        worker.finish(look).await
     }
 
-    async fn look_with(&mut self, worker: &Worker) -> Result<Option<Plans>> {
+    async fn look_with(&mut self, worker: &Worker) -> Result<Look> {
         let config = self.context.config.clone();
         let (marks, publication, same_registry) =
             tokio::join!(self.read_marks(worker), self.publishing.find(worker), self.registry.is_current(worker));
         let (mut marks, publication) = (marks?, publication?);
         if same_registry && marks == self.marks && publication == self.publishing.publication && !self.is_unfinished() {
-            return Ok(None);
+            return Ok(Look { plans: None, is_whole: true });
         }
         let registry_error = match registry::read(worker, &config).await {
             Ok(registry) => {
@@ -127,6 +141,7 @@ impl Planner {
             Err(error) if !self.registry.registrations.is_empty() && error.scope != Scope::Session => Some(error),
             Err(error) => return Err(error),
         };
+        let is_whole = registry_error.as_ref().is_none_or(|error| error.scope != Scope::Busy);
         let (names, some_are_gone) = self.entries.assign(&self.registry.registrations);
         if some_are_gone {
             // A removal changes what must be published, as a new plan does.
@@ -137,7 +152,7 @@ impl Planner {
             if via_root == self.publishing.publication.streams_via_root() { Replan::Moved } else { Replan::All };
         let replanned = self.entries.inspect(&self.context, &marks, via_root, replan).await?;
         if let (Some(error), Some(own)) =
-            (registry_error.filter(|error| error.scope != Scope::Busy), self.entries.by_name.get_mut(REGISTRY_CACHE))
+            (registry_error.filter(|_| is_whole), self.entries.by_name.get_mut(REGISTRY_CACHE))
         {
             own.inspected = Err(error);
         }
@@ -155,7 +170,7 @@ impl Planner {
         self.marks = marks;
         let plans = self.compose(Refusals { names, not_in_directus: self.registry.not_in_directus.clone() });
         let summary = plans.summary();
-        Ok((std::mem::replace(&mut self.sent, summary) != summary).then_some(plans))
+        Ok(Look { plans: (std::mem::replace(&mut self.sent, summary) != summary).then_some(plans), is_whole })
     }
 
     async fn read_marks(&self, worker: &Worker) -> Result<Marks> {

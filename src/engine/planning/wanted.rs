@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pgwire_replication::Lsn;
+
 use crate::plan::catalog::Oid;
 use crate::plan::{Plan, Registration, fingerprint};
 use crate::store::{CacheId, Refusals};
@@ -12,6 +14,8 @@ pub(crate) struct Plans {
     pub caches: Vec<Wanted>,
     pub refusals: Refusals,
     pub registry: Oid,
+    /// Any edit of the registry that these are the first to show was committed after this.
+    pub edited_after: Lsn,
 }
 
 pub(crate) struct Wanted {

@@ -69,7 +69,7 @@ pub(super) async fn connect(
     let start = present.start(&checkpoint);
 
     let mut planner = Planner::new(context.clone(), publication, &state);
-    let plans = planner.look().await?;
+    let plans = planner.look().await?.plans;
     let mut mirror =
         Mirror::new(context.clone(), stored_caches(context, state).await?, Progress::new(checkpoint, start));
     mirror.on_pulse(&now);

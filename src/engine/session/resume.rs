@@ -58,7 +58,9 @@ impl Present {
             let is_safe =
                 |at: Checkpoint| same_server || record.mode == Some(Mode::Direct) && record.read_ahead <= at.lsn.0;
             if !resumed.is_ok_and(is_safe) {
-                (record.needs_sync, record.read_ahead) = (true, 0);
+                // A replay must still leave alone the rows that are ahead of it. After a gap there is none.
+                let horizon = if resumed.is_ok() { self.flushed.0 } else { 0 };
+                (record.needs_sync, record.read_ahead) = (true, record.read_ahead.min(horizon));
             }
         }
         resumed

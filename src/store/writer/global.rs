@@ -50,11 +50,16 @@ impl Global {
 
     /// Takes our entries out of a key that is no longer the global one. Nothing would keep them fresh.
     pub async fn leave(key: String, state: &State, reader: &Reader, link: &Link) -> Result<()> {
-        let Some(value) = reader.document(&key).await? else { return Ok(()) };
+        let value = reader.document(&key).await?.unwrap_or_default();
         let listed = state.records.iter().filter(|(_, record)| record.in_global && record.filled);
         let ours = listed.filter_map(|(id, _)| state.global_label(id.name()?)).chain(state.retired.clone());
         let mut global = Self::empty(key, ours.collect(), reader.clone(), Damage::default());
-        global.set_foreign(json::members(&value).unwrap_or_default());
+        let entries = json::members(&value).unwrap_or_default();
+        if !entries.iter().any(|(label, _)| global.retired.contains(label)) {
+            return Ok(());
+        }
+        tracing::info!(key = global.key, "taking our entries out of the earlier global key");
+        global.set_foreign(entries);
         let mut transaction = Transaction::new(link);
         global.write(&mut transaction).await?;
         transaction.execute(&[], || ()).await.map(drop)

@@ -1,0 +1,103 @@
+//! Changes, and calls of `wait`, that arrive while a full sync is due or at work.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::fixtures::{GATE, LIBRARY, LINE, SHELVES_WITH_BOOKS, during, line};
+use crate::support::{Commands, Proxy, World, eventually, holds};
+
+#[test]
+fn a_delete_is_not_lost_while_a_link_map_is_audited() {
+    let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "8s");
+    let proxy = Proxy::to(world.redis.port());
+    let world = world.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port()));
+    let schema = "CREATE TABLE shelf (id int PRIMARY KEY, name text);
+        CREATE TABLE book (id int PRIMARY KEY, shelf_id int, title text);
+        CREATE INDEX ON book (shelf_id);
+        INSERT INTO shelf SELECT g, 's' FROM generate_series(1, 1200) g;
+        INSERT INTO book SELECT g, g, 'b' FROM generate_series(1, 1200) g";
+    let _daemon = world.mirror(schema, &[]);
+    let cache = world.cache("shelf", "c", SHELVES_WITH_BOOKS);
+    world.settles_as(&cache, "reread");
+    // Puts off the cache's own audit, which would mend it.
+    world.streams_for("4 s", || ());
+    world.syncs_again("c");
+    let syncs_of_the_map = || {
+        let state: HashMap<String, String> = world.redis.command(&["HGETALL", "walcache:state"]);
+        let record = state.iter().find(|(field, _)| field.starts_with("links:")).unwrap().1;
+        serde_json::from_str::<Value>(record).unwrap()["full_syncs"].as_u64()
+    };
+    let before = syncs_of_the_map();
+    proxy.slow_down(Duration::from_millis(10));
+    let mut client = world.postgres.connect();
+    let delete = move || {
+        client.batch_execute("DELETE FROM book WHERE id = (SELECT min(id) FROM book); SELECT pg_sleep(0.004)").unwrap()
+    };
+    during(delete, || eventually("the link map's audit", || holds(syncs_of_the_map(), |now| *now > before)));
+    world.cli(&["wait"]).succeeds("");
+    let entry = world.reaches("c", "live");
+    assert_eq!(world.compare(&cache), Ok(()), "{entry}");
+}
+
+#[test]
+fn wait_waits_for_a_change_that_is_left_to_a_timers_sync() {
+    let world = World::new();
+    let _daemon = world.mirror(LIBRARY, &[]);
+    world
+        .register_with("shelf", &[("cache_name", "c"), ("query_source", SHELVES_WITH_BOOKS), ("refresh_seconds", "1")]);
+    world.reaches("c", "live");
+    let _migration = world.postgres.begin("LOCK book");
+    world.reaches("c", "behind");
+    world.sql("UPDATE shelf SET name = 'new' WHERE id = 1");
+    let waited = world.cli(&["wait", "--timeout", "2s"]);
+    assert_eq!(world.row("c", "1").unwrap()["name"], "art");
+    assert_eq!(waited.code, Some(1), "{}", world.walcache.status());
+}
+
+#[test]
+fn wait_waits_for_the_registrys_own_cache() {
+    let (world, http) = World::serving();
+    let proxy = Proxy::to(world.postgres.port());
+    let world = world.with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", proxy.port()));
+    let _daemon = world.mirror(LINE, &[line()]);
+    world.sql("ALTER TABLE kv_cache_table ADD remark text");
+    world.cli(&["wait"]).succeeds("");
+    let id = world.postgres.value("SELECT id FROM kv_cache_table");
+    proxy.slow_down(Duration::from_millis(20));
+    for remark in ["a", "b", "c", "d", "e"] {
+        world.sql(&format!("UPDATE kv_cache_table SET remark = '{remark}'"));
+        http.get("/wait").is(200, "");
+        assert_eq!(world.row("kv_cache_table", &id).unwrap()["remark"], remark);
+    }
+}
+
+#[test]
+fn an_edit_that_fails_keeps_the_last_good_data_of_rows_that_change_meanwhile() {
+    let world = World::new();
+    let schema = format!("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1), (2, 0); {GATE}");
+    let _daemon = world.mirror(&schema, &[]);
+    world.settles(&world.cache("t", "c", "SELECT id, n FROM t"));
+    world.close_gate();
+    let query = "SELECT id, CASE WHEN id = 2 THEN 1 / gated(n::text)::int ELSE n END AS x FROM t";
+    world.sql(&format!("UPDATE kv_cache_table SET query_source = '{query}'"));
+    world.stalls_at_gate();
+    world.sql("UPDATE t SET n = 5 WHERE id = 1");
+    world.slot_catches_up();
+    world.open_gate();
+    world.fails_with("c", "division by zero");
+    assert_eq!(world.global()["c"]["1"]["n"], 1);
+}
+
+#[test]
+fn wait_waits_while_the_registry_cannot_be_read() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[]);
+    world.cli(&["wait"]).succeeds("");
+    let _migration = world
+        .postgres
+        .begin("INSERT INTO kv_cache_table (table_name) VALUES ('line'); COMMIT AND CHAIN; LOCK kv_cache_table");
+    let waited = world.cli(&["wait", "--timeout", "4s"]);
+    assert!(waited.code == Some(1) || world.compare(&line()).is_ok(), "{waited:?} {}", world.walcache.status());
+}

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::cache::dead_letters::DeadLetters;
 use super::daemon::requests::{self, Request};
 use super::jobs::collect::Collector;
 use crate::error::{Error, Result};
@@ -90,10 +91,10 @@ impl Verifier<'_> {
         if found.truncated && suspects.is_empty() {
             return Err(Error::busy("too many rows change during the comparison").fix("try again at a quieter time"));
         }
-        // A dead letter is absent by design.
-        let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
+        // Such a dead letter is absent by design.
+        let unreadable: HashSet<_> = self.unreadable().await?.into_iter().collect();
         let mut suspects: Vec<_> =
-            suspects.into_iter().filter(|(id, (_, held))| !(held.is(None) && dead_letters.contains_key(id))).collect();
+            suspects.into_iter().filter(|(id, (_, held))| !(held.is(None) && unreadable.contains(id))).collect();
         suspects.sort_by(|(one, _), (other, _)| (one.len(), one).cmp(&(other.len(), other)));
         for (id, (expected, held)) in suspects {
             let list = match expected {
@@ -113,6 +114,7 @@ impl Verifier<'_> {
         strays.sort();
         strays.dedup();
         found.orphan.extend(strays);
+        found.stale.extend(self.reader.wrong_alias(self.name()).await?);
         Ok(found)
     }
 
@@ -126,14 +128,21 @@ impl Verifier<'_> {
         Ok(all)
     }
 
+    /// The dead letters whose rows would fail the query.
+    async fn unreadable(&self) -> Result<Vec<Vec<u8>>> {
+        let stored = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
+        Ok(DeadLetters::resume(stored).by_kind().unreadable)
+    }
+
     fn name(&self) -> &str {
         self.space.id.name().unwrap_or_default()
     }
 
     /// Without a daemon, or with one that is stuck, nothing is in flight: what differs then is a difference.
-    async fn catch_up(&self) {
+    /// Says whether one has caught up.
+    async fn catch_up(&self) -> bool {
         let wait = Request::Wait { lsn: None, cache: Some(self.name().to_owned()) };
-        _ = requests::ask::<String>(self.config, self.reader, wait, Duration::from_secs(30)).await;
+        matches!(requests::ask::<String>(self.config, self.reader, wait, Duration::from_secs(30)).await, Ok(Some(_)))
     }
 
     async fn global_entry(&self) -> Result<GlobalEntry> {
@@ -193,8 +202,7 @@ impl Verifier<'_> {
 
     async fn first_pass(&self, found: &mut Differences, misfits: &mut HashSet<Misfit>) -> Result<Suspects> {
         let (mut suspects, global) = (Suspects::new(), self.global_entry().await?);
-        let dead_letters = self.reader.dead_letters(std::slice::from_ref(&self.space)).await?.pop().unwrap_or_default();
-        let left_out: Vec<_> = dead_letters.into_keys().collect();
+        let left_out = self.unreadable().await?;
         let compare = async |rows: &Rows, count| {
             (self.progress)(count);
             self.suspect(rows, &global, &mut suspects).await
@@ -222,7 +230,7 @@ impl Verifier<'_> {
 
     /// Clears the suspects that have moved.
     async fn look_again(&self, suspects: &mut Suspects) -> Result<()> {
-        self.catch_up().await;
+        let is_followed = self.catch_up().await;
         let ids: Vec<_> = suspects.keys().cloned().collect();
         let global = self.global_entry().await?;
         for page in ids.chunks(256) {
@@ -238,7 +246,11 @@ impl Verifier<'_> {
             Ok(())
         };
         self.read(&self.plan.statements.only(&ids), collect).await?;
-        suspects.retain(|id, (before, _)| expected.get(id).copied().flatten() == *before);
+        suspects.retain(|id, (before, held)| {
+            let now = expected.get(id).copied().flatten();
+            let has_moved = std::mem::replace(before, now) != now;
+            !(has_moved && is_followed || held.is(now))
+        });
         Ok(())
     }
 }

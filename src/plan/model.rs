@@ -18,6 +18,8 @@ pub struct Model {
     rules: Vec<Rule>,
     pub format: Format,
     pub ttl_seconds: Option<u32>,
+    /// A column named `id` is the row's id.
+    is_keyed_by_id: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,8 +133,9 @@ impl Model {
         for template in &registration.invalidates {
             rules.push(Rule { key: parse_template(template, catalog, global_key)?, effect: RuleEffect::Invalidate });
         }
-        let model = Self { rules, format: registration.format, ttl_seconds: registration.ttl_seconds };
-        Ok(Some(model).filter(|model| *model != Self::default()))
+        let is_keyed_by_id = registration.key_columns.iter().all(|column| column == "id");
+        let model = Self { rules, is_keyed_by_id, format: registration.format, ttl_seconds: registration.ttl_seconds };
+        Ok(Some(model).filter(|model| model.needs_copy() || !model.rules.is_empty()))
     }
 
     /// The row's key does not, or may not for long, hold its JSON, so walcache keeps a copy of its own.
@@ -171,6 +174,19 @@ impl Model {
             Some(Entry { key, effect })
         };
         self.rules.iter().filter(|_| !fields.0.is_empty()).filter_map(entry).collect()
+    }
+
+    /// The application's keys that follow from the id alone, for a row whose JSON is not to be had.
+    pub fn invalidated_by_id(&self, id: &[u8]) -> Vec<Vec<u8>> {
+        let key = |rule: &Rule| {
+            let pieces = rule.key.iter().map(|piece| match piece {
+                Piece::Text(text) => Some(text.as_bytes()),
+                Piece::Value(_, name) => (self.is_keyed_by_id && name == "id").then_some(id),
+                Piece::Id => Some(id),
+            });
+            Some(pieces.collect::<Option<Vec<_>>>()?.concat())
+        };
+        self.rules.iter().filter(|rule| matches!(rule.effect, RuleEffect::Invalidate)).filter_map(key).collect()
     }
 
     /// Each key pattern, without the prefix, and what is done with it.

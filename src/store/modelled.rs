@@ -24,7 +24,11 @@ impl Space {
         entries
     }
 
+    /// Of a row that does not exist, those keys that need only its id.
     pub fn invalidated_by(&self, row: Row<'_>) -> Vec<Vec<u8>> {
+        if let Some(model) = self.model.as_ref().filter(|_| !row.exists()) {
+            return model.invalidated_by_id(row.id).iter().map(|key| [self.prefix.as_bytes(), key].concat()).collect();
+        }
         let entries = self.entries(row.id, Some(row.json)).into_iter();
         entries.filter(|entry| entry.effect == Effect::Invalidate).map(|entry| entry.key).collect()
     }

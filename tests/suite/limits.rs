@@ -129,3 +129,20 @@ fn kill_9_midway_through_an_oversize_transaction() {
     world.settles(&big);
     assert_eq!(world.full_syncs("big"), 1);
 }
+
+#[test]
+fn a_small_cache_that_joins_a_full_global_key_takes_the_place_of_the_largest() {
+    let world = World::new();
+    let rows = |name, count| {
+        format!(
+            "CREATE TABLE {name} (id int PRIMARY KEY, body text); INSERT INTO {name} SELECT generate_series(1, {count}), repeat('x', 1 << 20);"
+        )
+    };
+    let _daemon = world.mirror(&(rows("large", 60) + &rows("small", 8)), &[]);
+    world.register("large");
+    world.register_with("small", &[("in_global", "false")]);
+    world.cli(&["wait"]).succeeds("");
+    world.sql("UPDATE kv_cache_table SET in_global = true");
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!(["large", "small"].map(|name| world.reaches(name, "live")["in_global"] == true), [false, true]);
+}

@@ -101,3 +101,38 @@ fn wait_waits_while_the_registry_cannot_be_read() {
     let waited = world.cli(&["wait", "--timeout", "4s"]);
     assert!(waited.code == Some(1) || world.compare(&line()).is_ok(), "{waited:?} {}", world.walcache.status());
 }
+
+/// Commits `sql`, and waits until Postgres has streamed it.
+fn streams(world: &World, sql: &str) {
+    world.sql(sql);
+    let end = world.postgres.value("SELECT pg_current_wal_flush_lsn()");
+    world.postgres.shows(&format!("SELECT max(sent_lsn) >= '{end}' FROM pg_stat_replication"));
+}
+
+#[test]
+fn a_row_that_moves_twice_in_one_batch_around_a_snapshot_leaves_no_trace() {
+    let world = World::new();
+    let _daemon = world.mirror(LIBRARY, &[]);
+    world.settles_as(&world.cache("shelf", "first", SHELVES_WITH_BOOKS), "reread");
+    // Holds the next cache's sync just before its snapshot.
+    let mut writer = world.postgres.connect();
+    writer.batch_execute("BEGIN; UPDATE shelf SET name = 'arts' WHERE id = 1").unwrap();
+    let cache = world.cache("shelf", "c", SHELVES_WITH_BOOKS);
+    world.reaches("c", "syncing");
+    world.redis.run(&["CLIENT", "PAUSE", "20000", "WRITE"]);
+    world.sql("UPDATE shelf SET name = 'ocean' WHERE id = 3");
+    eventually("a batch in flight", || {
+        holds(world.redis.command::<String>(&["INFO", "clients"]), |info| !info.contains("blocked_clients:0"))
+    });
+    streams(&world, "UPDATE book SET shelf_id = 2 WHERE id = 1");
+    writer.batch_execute("COMMIT").unwrap();
+    world.postgres.shows(
+        "EXISTS (SELECT FROM pg_stat_activity WHERE state = 'idle in transaction' AND backend_xmin IS NOT NULL
+                 AND state_change < now() - interval '100 ms')",
+    );
+    streams(&world, "UPDATE book SET shelf_id = 3 WHERE id = 1");
+    world.redis.run(&["CLIENT", "UNPAUSE"]);
+    world.cli(&["wait"]).succeeds("");
+    let entry = world.reaches("c", "live");
+    assert_eq!(world.compare(&cache), Ok(()), "{entry}");
+}

@@ -252,3 +252,32 @@ fn rows_with_a_ttl_are_renewed_while_damage_is_repaired() {
     }
     world.reaches("c", "live");
 }
+
+#[test]
+fn a_dead_letter_still_invalidates() {
+    let world = World::new();
+    let _daemon = world.mirror("CREATE TABLE page (id text PRIMARY KEY, body text)", &[]);
+    world.sql("INSERT INTO page VALUES ('index', 'old'), ('about', 'old')");
+    world.register_with("page", &[("invalidates", "html:{id}")]);
+    world.cli(&["wait"]).succeeds("");
+    world.redis.run(&["MSET", "html:index", "old", "html:about", "old"]);
+    world.sql("UPDATE page SET body = 'new'");
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!([world.redis.get("html:about"), world.redis.get("html:index")], [None, None]);
+}
+
+#[test]
+fn a_row_whose_key_was_lost_still_invalidates_when_it_is_deleted() {
+    let world = World::new();
+    let daemon = world.mirror(LINE, &[]);
+    world.register_with("line", &[("invalidates", "html:{id}"), ("in_global", "false")]);
+    world.cli(&["wait"]).succeeds("");
+    daemon.kill();
+    world.redis.run(&["SET", "html:1", "north"]);
+    // As an eviction does.
+    world.redis.run(&["DEL", "config.line.1"]);
+    world.sql("DELETE FROM line WHERE id = 1");
+    let _daemon = world.run();
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!(world.redis.get("html:1"), None);
+}

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::fixtures::{MACHINE, during, machine};
+use crate::fixtures::{LINE, MACHINE, during, machine};
 use crate::support::{Commands, Oracle, World};
 
 fn report(world: &World, cache: &str) -> (i32, Value) {
@@ -64,4 +64,37 @@ fn a_dead_letter_is_no_difference_and_an_unknown_cache_is_an_error() {
     world.reaches("tag", "live");
     assert_eq!(report(&world, "tag").0, 0);
     world.cli(&["verify", "tags"]).refuses(1, "did you mean \"tag\"");
+}
+
+#[test]
+fn without_a_daemon_lists_a_row_that_keeps_changing() {
+    let world = World::new();
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0)";
+    world.mirror(schema, &[Oracle::table("t")]).kill();
+    world.sql("UPDATE t SET n = 1");
+    let mut client = world.postgres.connect();
+    let update = move || client.batch_execute("UPDATE t SET n = n + 1").unwrap();
+    during(update, || _ = world.cli(&["verify", "t"]).reports(1, "stale"));
+}
+
+#[test]
+fn lists_a_dead_letter_that_has_healed() {
+    let world = World::new();
+    let daemon = world.mirror("CREATE TABLE t (pk int PRIMARY KEY, id int); INSERT INTO t VALUES (1, 7), (2, 7)", &[]);
+    world.register("t");
+    world.comes_to("t", "live with a dead letter", |entry| entry["state"] == "live" && entry["dead_letters"] == 1);
+    daemon.kill();
+    world.sql("DELETE FROM t WHERE pk = 2");
+    world.cli(&["verify", "t"]).reports(1, "missing");
+}
+
+#[test]
+fn covers_the_alias() {
+    let world = World::new();
+    let daemon = world.mirror(LINE, &[]);
+    world.register_with("line", &[("alias", "hall")]);
+    world.cli(&["wait"]).succeeds("");
+    daemon.kill();
+    world.redis.run(&["SET", "alias.hall", "other"]);
+    world.cli(&["verify"]).reports(1, "hall");
 }

@@ -78,13 +78,12 @@ fn project(
         _ => id_of(old, &mut scratch.old_id)?.then_some(&scratch.old_id[..]),
     };
 
-    // A pending change has had its link values traced. What a sync offers has not.
-    let is_untraced = |id: &&[u8]| cache.pending.rows.get(id).is_none_or(|row| row.op == Op::Offer);
-    if let Some(id) = old_id.filter(|id| cache.space.id.is_link_map() && is_untraced(id)) {
-        if cache.rereads.owns(id, commit_lsn) {
-            return None;
+    if let Some(id) = old_id.filter(|_| cache.space.id.is_link_map()) {
+        match cache.pending.rows.get(id) {
+            Some(row) if row.op == Op::Write => cache.pending.replaced.push(row.json.to_vec()),
+            _ if cache.rereads.owns(id, commit_lsn) => return None,
+            _ => cache.pending.departed.push(id.to_vec()),
         }
-        cache.pending.departed.push(id.to_vec());
     }
 
     let passes = |tuple: Tuple<'_>| {

@@ -142,6 +142,9 @@ impl Cache {
         } else if !self.dead_letters.is_empty() {
             self.dead_letters.remove(row.id);
         }
+        if is_index || row.op == Op::Dead {
+            self.pending.doomed.extend(self.space.invalidated_by(row));
+        }
         if !is_index {
             self.supersede(Some(row.id));
             self.pending.put(if row.op == Op::Dead { Row::deleted(row.id) } else { row });

@@ -16,6 +16,8 @@ pub(crate) struct Pending {
     pub truncated: bool,
     /// In a link map, the rows whose link values in Redis are being replaced.
     pub departed: Vec<Vec<u8>>,
+    /// And the JSON of those that came and went within the batch. A sync's snapshot may have seen them.
+    pub replaced: Vec<Vec<u8>>,
     pub misfits: Vec<Misfit>,
     pub doomed: HashSet<Vec<u8>>,
     /// A thorough sync has been at work since the last batch.

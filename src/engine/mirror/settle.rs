@@ -57,7 +57,8 @@ impl Mirror {
         // Those that this makes dirty need no settling themselves.
         for at in 0..self.caches.dirty.len() {
             let position = self.caches.dirty[at];
-            if !self.caches.all[position].pending.departed.is_empty() {
+            let pending = &self.caches.all[position].pending;
+            if !pending.departed.is_empty() || !pending.replaced.is_empty() {
                 self.queue_old_links(position, since).await?;
             }
             if self.caches.all[position].pending.truncated {
@@ -88,7 +89,8 @@ impl Mirror {
     /// Tells the caches that rely on a link map where its changed rows pointed before this batch.
     async fn queue_old_links(&mut self, position: usize, since: Point) -> Result<()> {
         let map = &mut self.caches.all[position];
-        let departed = std::mem::take(&mut map.pending.departed);
+        let (departed, replaced) =
+            (std::mem::take(&mut map.pending.departed), std::mem::take(&mut map.pending.replaced));
         let rows = if map.is_trusted() { self.context.reader.rows(&map.space, &departed).await? } else { vec![None] };
         let parse = |row: Option<Vec<u8>>| {
             let members = json::members(row.as_ref()?)?;
@@ -97,7 +99,8 @@ impl Mirror {
                 .map(|(_, value)| serde_json::from_slice::<Option<String>>(value).ok())
                 .collect::<Option<Vec<_>>>()
         };
-        let Some(rows) = rows.into_iter().map(parse).collect::<Option<Vec<_>>>() else {
+        let Some(rows) = rows.into_iter().chain(replaced.into_iter().map(Some)).map(parse).collect::<Option<Vec<_>>>()
+        else {
             if map.is_trusted() {
                 self.caches.distrust(position, Cause::Damage, since);
             } else {

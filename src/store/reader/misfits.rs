@@ -56,6 +56,16 @@ impl Reader {
         Ok(())
     }
 
+    /// The key of the alias that should name `cache`, if it does not.
+    pub async fn wrong_alias(&self, cache: &str) -> Result<Option<String>> {
+        let Some(alias) = self.state().await?.alias_of(cache) else { return Ok(None) };
+        let key = self.keys.alias(&alias);
+        let named: Option<Vec<u8>> = or_empty(self.link.ask(cmd("GET").arg(&key)).await)?;
+        // The alias may just have moved on.
+        Ok((named.as_deref() != Some(cache.as_bytes()) && self.state().await?.alias_of(cache) == Some(alias))
+            .then_some(key))
+    }
+
     /// For each row and its JSON, whether its own key and its entries are as that implies.
     pub async fn are_complete(&self, space: &Space, rows: &[(&[u8], Option<&[u8]>)]) -> Result<Vec<bool>> {
         type Check = Box<dyn Fn(Value) -> bool + Send>;

@@ -18,6 +18,11 @@ pub(super) struct Aliases {
 }
 
 impl State {
+    /// The alias that names `cache`.
+    pub fn alias_of(&self, cache: &str) -> Option<String> {
+        Aliases::resume(self).labels().remove(cache)?
+    }
+
     /// The name under which `global:config` lists a cache that asks to be in it.
     pub fn global_label(&self, cache: &str) -> Option<String> {
         let label = Aliases::resume(self).labels().remove(cache).unwrap_or_else(|| Some(cache.to_owned()));

@@ -34,10 +34,11 @@ impl<'a> Difference<'a> {
         };
         // A first fill has nothing worth comparing with. A delete of a row that was never cached is no event.
         let compares = |row: &Row| row.op == Op::Offer && !change.quiet || space.model.is_some();
+        let invalidates = space.model.as_ref().is_some_and(|model| model.invalidates());
         let looks_up = |row: &Row| {
             row.op == Op::Offer && compares(row)
                 || snapshot_bytes.is_some()
-                || row.op == Op::Delete && announces && !change.quiet
+                || row.op == Op::Delete && (announces && !change.quiet || invalidates)
         };
         let ids =
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
@@ -64,6 +65,9 @@ impl<'a> Difference<'a> {
             }
             if space.model.is_some() {
                 entries.add(space, row, old.as_deref(), rewrite);
+                if !row.exists() && old.is_none() && was_there == Some(true) {
+                    entries.delete(space.invalidated_by(row));
+                }
             }
         }
         let mut snapshot = None;

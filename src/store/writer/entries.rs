@@ -44,6 +44,10 @@ impl<'a> EntryWrites<'a> {
         }
     }
 
+    pub fn delete(&mut self, keys: Vec<Vec<u8>>) {
+        self.deleted.extend(keys);
+    }
+
     fn push(&mut self, verb: &'static str, key: &[u8], id: &'a [u8], score: Option<f64>) {
         self.members.entry((verb, key.to_vec())).or_default().push((id, score));
     }

@@ -149,7 +149,13 @@ impl Global {
         let was_out = self.members.get(&name).is_some_and(|member| member.left_out.is_some());
         self.members.insert(name.clone(), Member { space: space.clone(), filled, left_out: None });
         self.document.open(&name);
-        let mut fits = self.document.json_bytes() + estimate <= MAX_JSON_BYTES + estimate / 20;
+        let has_room = |document: &Document| document.json_bytes() + estimate <= MAX_JSON_BYTES + estimate / 20;
+        // Only a newcomer takes a larger one's place, or two of a size would take turns.
+        while !was_out && !has_room(&self.document) {
+            let Some((largest, _)) = self.document.largest().filter(|&(_, bytes)| bytes > estimate) else { break };
+            self.leave_out(&String::from(largest), Duration::from_secs(1), true);
+        }
+        let mut fits = has_room(&self.document);
         let mut wait = Duration::from_secs(1);
         if fits && filled {
             let load = self.reader.each_row(&space, |row| {

@@ -74,7 +74,7 @@ async fn verify(
         plan.model.clone(),
         &Default::default(),
     );
-    let bar = progress::rows(&registration.name, reader.counts(std::slice::from_ref(&space)).await?.into_iter().sum());
+    let bar = progress::rows(&registration.name, reader.count(&space).await?);
     let label = reader
         .state()
         .await?

@@ -148,7 +148,7 @@ fn a_row_that_was_overwritten_while_walcache_was_down_is_repaired_at_start() {
     // The first commit rewrites the global key, which is what gives the row away.
     let proxy = Proxy::to(world.redis.port());
     proxy.lose_reply_to(&["origin", "EXEC\r\n"]);
-    let daemon = world.walcache.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port())).spawn(&["run"]);
+    let daemon = world.walcache.with("REDIS_URL", &proxy.redis_url()).spawn(&["run"]);
     daemon.logs("reconnecting");
     world.settles(&machine());
     assert_eq!(world.full_syncs("line"), untouched);
@@ -158,7 +158,7 @@ fn a_row_that_was_overwritten_while_walcache_was_down_is_repaired_at_start() {
 fn a_row_does_not_go_back_when_its_cache_turns_direct_during_a_backlog() {
     let world = World::new();
     let proxy = Proxy::to(world.postgres.port());
-    let world = world.with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", proxy.port()));
+    let world = world.with("DATABASE_URL", &proxy.postgres_url());
     let schema = "CREATE TABLE t (id int PRIMARY KEY, n int, pad text); INSERT INTO t VALUES (1, 0, repeat('a', 1500))";
     let _daemon = world.mirror(schema, &[]);
     let cache = world.cache("t", "c", "SELECT id, n + 0 AS n FROM t");

@@ -12,7 +12,7 @@ use crate::support::{Commands, Proxy, World, eventually, holds};
 fn a_delete_is_not_lost_while_a_link_map_is_audited() {
     let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "8s");
     let proxy = Proxy::to(world.redis.port());
-    let world = world.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port()));
+    let world = world.with("REDIS_URL", &proxy.redis_url());
     let schema = "CREATE TABLE shelf (id int PRIMARY KEY, name text);
         CREATE TABLE book (id int PRIMARY KEY, shelf_id int, title text);
         CREATE INDEX ON book (shelf_id);
@@ -60,7 +60,7 @@ fn wait_waits_for_a_change_that_is_left_to_a_timers_sync() {
 fn wait_waits_for_the_registrys_own_cache() {
     let (world, http) = World::serving();
     let proxy = Proxy::to(world.postgres.port());
-    let world = world.with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", proxy.port()));
+    let world = world.with("DATABASE_URL", &proxy.postgres_url());
     let _daemon = world.mirror(LINE, &[line()]);
     world.sql("ALTER TABLE kv_cache_table ADD remark text");
     world.cli(&["wait"]).succeeds("");

@@ -40,7 +40,7 @@ fn without_client_tracking_evictions_are_noticed_and_the_audit_finds_the_rest() 
 fn an_eviction_is_not_forgotten_when_the_session_ends_before_its_repair() {
     let world = World::new().with("WALCACHE_GLOBAL_KEY", "off");
     let proxy = Proxy::to(world.redis.port());
-    let world = world.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port()));
+    let world = world.with("REDIS_URL", &proxy.redis_url());
     world.redis.run(&["ACL", "SETUSER", "default", "-client"]);
     let _daemon = world.mirror(MACHINE, &[machine()]);
     proxy.lose_reply_to(&["evictions", "EXEC\r\n"]);
@@ -81,7 +81,7 @@ fn a_commit_that_redis_applies_in_part_is_mended_even_after_a_crash() {
     let world = World::new();
     let (proxy, wide) = (Proxy::to(world.redis.port()), Oracle::table("wide"));
     world.mirror("CREATE TABLE wide AS SELECT n AS id, repeat('a', 1000) AS text FROM generate_series(1, 200) n; ALTER TABLE wide ADD PRIMARY KEY (id)", std::slice::from_ref(&wide)).terminate();
-    let daemon = world.walcache.with("REDIS_URL", &format!("redis://127.0.0.1:{}", proxy.port())).spawn(&["run"]);
+    let daemon = world.walcache.with("REDIS_URL", &proxy.redis_url()).spawn(&["run"]);
     daemon.logs("streaming");
     world.settles(&wide);
 

@@ -30,7 +30,7 @@ fn a_change_is_not_lost_while_a_link_map_is_in_error() {
 fn a_new_lookup_has_rows_that_were_read_again_during_its_sync() {
     let world = World::new();
     let proxy = Proxy::to(world.postgres.port());
-    let world = world.with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", proxy.port()));
+    let world = world.with("DATABASE_URL", &proxy.postgres_url());
     let schema = "CREATE TABLE t (id int PRIMARY KEY, a int, b int, n int, big text);
         ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
         INSERT INTO t SELECT g, 1, 2, 0, repeat('x', 2200) FROM generate_series(1, 150) g";

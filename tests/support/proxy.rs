@@ -53,6 +53,14 @@ impl Proxy {
         self.port.number
     }
 
+    pub fn redis_url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port())
+    }
+
+    pub fn postgres_url(&self) -> String {
+        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port())
+    }
+
     /// Closes every connection, and new ones too until [`Self::mend`].
     pub fn cut(&self) {
         let mut links = self.shared.links.lock();

@@ -153,26 +153,22 @@ impl Sync {
         context.stored(if plan.mode == Mode::Direct { context.control.marker().await? } else { Lsn::ZERO }).await?;
         let had_rows = context.reader.count(&self.space).await? > 0;
 
-        let DeadIds { unreadable, duplicates, others: mut readable } = briefing.dead_letters;
-        readable.extend_from_slice(&duplicates);
+        let DeadIds { unreadable: mut left_out, duplicates, others: mut tried } = briefing.dead_letters;
         // Only a re-read could find out that a row which is left out has healed.
-        let (left_out, tried_again) = if plan.reread.is_some() && policy == Unreadable::LeaveOut {
-            (unreadable, Vec::new())
-        } else {
-            (Vec::new(), unreadable)
-        };
-        readable.extend(tried_again);
+        if plan.reread.is_none() || policy == Unreadable::Try {
+            tried.append(&mut left_out);
+        }
         let select = plan.statements.all(&left_out);
         let mut collector = Collector::new(&plan.shape, duplicates.clone());
         // A new query may fail on its last row, and the cache must then keep the rows of the old one.
         let may_fail = had_rows && self.cause == Cause::Plan && plan.mode != Mode::Direct;
         if !may_fail || !self.dry_run(worker, &select, &mut collector).await? {
-            collector = Collector::new(&plan.shape, duplicates);
+            collector = Collector::new(&plan.shape, duplicates.clone());
             self.send_rows(worker, &select, &mut collector).await?;
         }
         worker.end().await?;
         collector.release_suspects();
-        collector.delete_unseen(&readable);
+        collector.delete_unseen(tried.iter().chain(&duplicates));
         left_out.iter().for_each(|id| _ = collector.seen.insert(id));
         Ok((collector, had_rows))
     }

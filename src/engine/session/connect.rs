@@ -45,7 +45,8 @@ pub(super) async fn connect(
     let publication = publication::find_or_create(control.client(), config).await?;
     origin.publication = publication.generation;
     daemon.await_mailbox().await;
-    let (mut writer, mut state) = Writer::claim(&config.redis, reader.clone(), config.events, &daemon.process).await?;
+    let (mut writer, mut state) =
+        Writer::claim(&config.redis, reader.clone(), config.events, &daemon.process, &found).await?;
     writer.set_origin(&origin);
 
     let confirmed = working_slot(context, &mut stream).await?;

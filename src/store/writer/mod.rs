@@ -79,8 +79,15 @@ struct Applied {
 }
 
 impl Writer {
-    /// Makes `owner` the one whose commits apply, and gives the state that it starts from.
-    pub async fn claim(address: &Address, reader: Reader, events: Events, owner: &str) -> Result<(Self, State)> {
+    /// Makes `owner` the one whose commits apply, and gives the state that it starts from. `before` is what the
+    /// state was a moment ago.
+    pub async fn claim(
+        address: &Address,
+        reader: Reader,
+        events: Events,
+        owner: &str,
+        before: &State,
+    ) -> Result<(Self, State)> {
         let (damage, keys) = (Damage::default(), reader.keys.clone());
         let reported = (damage.clone(), keys.clone());
         let link = address.connect(move |push| reported.0.on_push(&reported.1, &push)).await?;
@@ -89,9 +96,8 @@ impl Writer {
             cluster::cut_off_earlier_writers(&link, &keys.state()).await?;
         }
         // Before the claim, which forgets that key.
-        let before = reader.state().await?;
         if let Some(key) = before.global_key.clone().filter(|key| Some(key) != keys.global.as_ref()) {
-            match Global::leave(key, &before, &reader, &link).await {
+            match Global::leave(key, before, &reader, &link).await {
                 Err(error) if error.is_refusal() => {
                     tracing::warn!(%error, "the earlier global key is stale; delete it")
                 }

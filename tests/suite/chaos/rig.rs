@@ -49,12 +49,8 @@ impl Rig<'_> {
         let world = &world.with("WALCACHE_SLOT", "walcache_postgres");
         world.sql(SCHEMA);
         let (to_postgres, to_redis) = (Proxy::to(world.postgres.port()), Proxy::to(world.redis.port()));
-        let redis_url =
-            if world.redis.is_single() { format!("redis://127.0.0.1:{}", to_redis.port()) } else { world.redis.url() };
-        let proxied = world
-            .walcache
-            .with("DATABASE_URL", &format!("postgres://postgres@127.0.0.1:{}/postgres", to_postgres.port()))
-            .with("REDIS_URL", &redis_url);
+        let redis_url = if world.redis.is_single() { to_redis.redis_url() } else { world.redis.url() };
+        let proxied = world.walcache.with("DATABASE_URL", &to_postgres.postgres_url()).with("REDIS_URL", &redis_url);
         let mut daemon = proxied.spawn(&["run"]);
         daemon.wait_until("the registry", || world.postgres.try_rows("TABLE kv_cache_table"));
         for ((name, table, ..), oracle) in CACHES.into_iter().zip(oracles()) {

@@ -21,7 +21,7 @@ fn a_leader_that_wakes_in_mid_batch_writes_to_no_other_slot() {
     world.mirror(PART, std::slice::from_ref(&part)).terminate();
     let (home, away) = (world.redis.primary_of(&prefix), world.redis.primary_of("global:config"));
     let proxy = Proxy::to(world.postgres.port());
-    let url = format!("postgres://postgres@127.0.0.1:{}/postgres", proxy.port());
+    let url = proxy.postgres_url();
     let mut old = world.walcache.with("DATABASE_URL", &url).spawn(&["run"]);
     old.logs("streaming");
     world.settles(&part);

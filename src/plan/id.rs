@@ -13,19 +13,27 @@ pub enum NoId {
 /// Replaces `out` with the id that `parts` form.
 pub fn join<'a>(parts: impl ExactSizeIterator<Item = Value<'a>>, out: &mut Vec<u8>) -> Result<(), NoId> {
     out.clear();
-    let single = parts.len() == 1;
+    let is_single = parts.len() == 1;
     for (position, part) in parts.enumerate() {
         match part {
             Value::Null => return Err(NoId::Null),
             Value::Unchanged => return Err(NoId::Unchanged),
-            Value::Text(text) if single => out.extend_from_slice(text),
-            Value::Text(text) => {
-                out.extend((position > 0).then_some(b':'));
-                escape(text, b':', out);
-            }
+            Value::Text(text) => append(text, position, is_single, out),
         }
     }
     Ok(())
+}
+
+/// The id that these texts form.
+pub fn of_texts(parts: impl ExactSizeIterator<Item: AsRef<str>>) -> Vec<u8> {
+    let (mut id, is_single) = (Vec::new(), parts.len() == 1);
+    parts.enumerate().for_each(|(position, part)| append(part.as_ref().as_bytes(), position, is_single, &mut id));
+    id
+}
+
+fn append(part: &[u8], position: usize, is_single: bool, out: &mut Vec<u8>) {
+    out.extend((position > 0).then_some(b':'));
+    if is_single { out.extend_from_slice(part) } else { escape(part, b':', out) }
 }
 
 /// The parts of an id of `count` columns.

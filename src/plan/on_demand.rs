@@ -30,7 +30,8 @@ pub struct OnDemand {
 }
 
 /// A query for the rows of one table that lie beneath some ids. It takes the ids as a read does, and gives one value: a
-/// JSON array that has for each id its parts and the identities of those rows, or NULL for them if they are too many.
+/// JSON array that has for each id its parts and the identities of those rows, column by column, or NULL for them if they
+/// are too many.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Beneath {
     pub sql: String,

@@ -12,6 +12,7 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Row, Statement};
 
 use super::control::session_name;
+use super::read::prepare_moment;
 use super::settings::{FOLLOWED, LOGIN_DEFAULTS};
 use super::{Connection, Target, promptly};
 use crate::error::{Error, Result};
@@ -44,7 +45,6 @@ pub(crate) struct Worker {
     pub pid: i32,
     /// How long the server takes to answer when it has nothing to do.
     pub round_trip: Duration,
-    pub(super) is_on_replica: bool,
     /// The users' queries that are prepared in this session.
     pub(super) prepared: HashSet<u64>,
     statements: Mutex<HashMap<String, Statement>>,
@@ -131,20 +131,12 @@ impl Pool {
         let check = promptly(connection.batch_execute("SET client_connection_check_interval = '1s'"));
         let sql = format!("SELECT pg_backend_pid(), ({LOGIN_DEFAULTS}), {SERVER_RUN}");
         let login = async { promptly(connection.query_typed_one(&sql, &[(&FOLLOWED, Type::TEXT_ARRAY)])).await };
-        let login = tokio::join!(check, login).1?;
+        let moment = prepare_moment(self.replica.is_some());
+        let (_, prepared, login) = tokio::join!(check, promptly(connection.batch_execute(&moment)), login);
+        let login = prepared.and(login)?;
         let (pid, login_defaults) = (login.try_get(0)?, login.try_get(1)?);
         let (prepared, statements, adopted_settings) = Default::default();
-        let is_on_replica = self.replica.is_some();
-        let worker = Worker {
-            connection,
-            pid,
-            round_trip,
-            is_on_replica,
-            prepared,
-            statements,
-            login_defaults,
-            adopted_settings,
-        };
+        let worker = Worker { connection, pid, round_trip, prepared, statements, login_defaults, adopted_settings };
         Ok((worker, login.try_get(2)?))
     }
 }

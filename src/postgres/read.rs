@@ -27,6 +27,15 @@ pub(crate) struct Moment {
     pub at: i64,
 }
 
+/// What a worker prepares when it logs in. Planning it for each read would take a fifth of a small one's time.
+pub(super) fn prepare_moment(is_on_replica: bool) -> String {
+    let position = match is_on_replica {
+        true => "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END",
+        false => "pg_current_wal_insert_lsn()",
+    };
+    format!("PREPARE moment AS SELECT pg_current_snapshot(), {position}, (extract(epoch FROM now()) * 1000000)::bigint")
+}
+
 fn moment(row: &SimpleQueryRow) -> Result<Moment> {
     let lsn = parse_lsn(row.try_get(1)?.ok_or_else(not_in_recovery)?)?;
     let at = row.try_get(2)?.unwrap_or_default().parse().map_err(Error::session)?;
@@ -112,20 +121,14 @@ impl Results {
 
 impl Worker {
     /// Locks come first: a snapshot older than a `TRUNCATE` or a table rewrite sees no rows at all.
-    fn opening(&self, plan: &Plan) -> String {
+    fn opening(plan: &Plan) -> String {
         let lock = match plan.locks.is_empty() {
             true => String::new(),
             false => format!("LOCK TABLE {} IN ACCESS SHARE MODE; ", plan.locks.join(", ")),
         };
-        let position = match self.is_on_replica {
-            true => "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() END",
-            false => "pg_current_wal_insert_lsn()",
-        };
-        let columns: String = plan.open_tables.iter().map(|table| format!(", (NULL::{}).*", table.sql_name)).collect();
-        format!(
-            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {lock}SELECT pg_current_snapshot(), {position}, \
-             (extract(epoch FROM now()) * 1000000)::bigint{columns}"
-        )
+        let columns = Vec::from_iter(plan.open_tables.iter().map(|table| format!("(NULL::{}).*", table.sql_name)));
+        let columns = if columns.is_empty() { String::new() } else { format!("; SELECT {}", columns.join(", ")) };
+        format!("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {lock}EXECUTE moment{columns}")
     }
 
     pub async fn results(&self, sql: &str, timeout: Duration) -> Result<Results> {
@@ -141,11 +144,12 @@ impl Worker {
         end: &str,
         timeout: Duration,
     ) -> Result<(Moment, Results)> {
-        let sql = format!("{}; {}; {end}", self.opening(plan), statements.join("; "));
+        let sql = format!("{}; {}; {end}", Self::opening(plan), statements.join("; "));
         let mut results = self.results(&sql, timeout).await?;
         let first = results.next().await?.ok_or_else(|| Error::session("Postgres gave no snapshot"))?;
         let planned = plan.open_tables.iter().flat_map(|table| &table.columns);
-        if !first.columns().iter().skip(3).map(SimpleColumn::name).eq(planned) {
+        let found = if plan.open_tables.is_empty() { None } else { results.next().await? };
+        if !found.iter().flat_map(SimpleQueryRow::columns).map(SimpleColumn::name).eq(planned) {
             return Err(Error::sqlstate(
                 "55006",
                 "a table's columns have changed, and the query is not planned again yet",
@@ -199,10 +203,11 @@ impl Worker {
         timeout: Duration,
     ) -> Result<(Moment, Results)> {
         self.adopt(&plan.dependencies.settings).await?;
-        let (mut calls, mut for_nothing) = (Vec::new(), String::new());
+        let (mut calls, mut for_nothing, mut is_generic) = (Vec::new(), String::new(), false);
         for Statement { sql, arguments, is_planned_once } in statements {
             let name = self.prepare_once((plan, version), sql).await?;
-            let planning = if *is_planned_once { "SET LOCAL plan_cache_mode = force_generic_plan; " } else { "" };
+            let is_first = *is_planned_once && !std::mem::replace(&mut is_generic, true);
+            let planning = if is_first { "SET LOCAL plan_cache_mode = force_generic_plan; " } else { "" };
             calls.push(format!("{planning}{}", call(name, arguments)));
             for_nothing = call(name, &vec!["'{}'".into(); arguments.len()]);
         }

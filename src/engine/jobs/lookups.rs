@@ -8,7 +8,6 @@ use pgwire_replication::Lsn;
 
 use super::reread::{IDS_PER_QUERY, Reread};
 use crate::error::{Error, Result, Scope};
-use crate::pgoutput::Value;
 use crate::plan::{Finds, KeyedQuery, MAX_HANDED_ON, MAX_IDS, id};
 use crate::postgres::pool::Worker;
 use crate::postgres::read::{Moment, Results, Statement};
@@ -144,9 +143,5 @@ pub(super) async fn answer(results: &mut Results) -> Result<Option<String>> {
 async fn take_ids(results: &mut Results) -> Result<Vec<Option<Vec<u8>>>> {
     let json = answer(results).await?.unwrap_or_else(|| "[]".into());
     let ids: Vec<Option<Vec<String>>> = serde_json::from_str(&json).map_err(Error::cache)?;
-    let join = |parts: Vec<String>| {
-        let mut id = Vec::new();
-        id::join(parts.iter().map(|part| Value::Text(part.as_bytes())), &mut id).ok().map(|()| id)
-    };
-    Ok(ids.into_iter().map(|parts| parts.and_then(join)).collect())
+    Ok(ids.into_iter().map(|parts| Some(id::of_texts(parts?.iter()))).collect())
 }

@@ -16,15 +16,20 @@ impl Tracer<'_> {
         let routes = self.occurrences_of(table).filter_map(|occurrence| self.routes[occurrence].as_ref());
         let paths = routes.flat_map(|route| &route.paths).map(|path| self.rows_beneath(path, identity));
         let paths = paths.collect::<Option<indexmap::IndexSet<_>>>()?;
+        let list = |count: usize, sql: fn(usize) -> String| Vec::from_iter((0..count).map(sql)).join(", ");
+        // Plain columns sort and aggregate in half the time that an array for each row would take.
         Some(format!(
-            "SELECT json_agg(json_build_array(to_json(id), keys)) FROM (SELECT id, CASE WHEN count(*) <= {} THEN \
-             json_agg(key) END AS keys FROM ({}) pairs(id, key) GROUP BY id) beneath",
+            "SELECT json_agg(json_build_array(ARRAY[{id}], keys)) FROM (SELECT {id}, CASE WHEN count(*) <= {} THEN \
+             ARRAY[{}] END AS keys FROM ({}) pairs({id}, {}) GROUP BY {id}) beneath",
             Beneath::MAX_ROWS,
+            list(identity.len(), |part| format!("array_agg(k{part})")),
             Vec::from_iter(paths).join(" UNION "),
+            list(identity.len(), |part| format!("k{part}")),
+            id = list(self.key_types.len(), |part| format!("i{part}")),
         ))
     }
 
-    /// Pairs of an id and the `identity` of a row of the first leg, both as arrays of text.
+    /// The parts of an id and the `identity` of a row of the first leg, as text.
     fn rows_beneath(&self, path: &[Leg], identity: &[String]) -> Option<String> {
         let mut relations = Vec::from_iter(path.iter().map(|leg| leg.occurrence));
         let mut conditions = Vec::new();
@@ -58,12 +63,11 @@ impl Tracer<'_> {
             conditions.push(format!("{part} = ANY(${number}::{kind}[])"));
             parts.push(format!("concat({part}::{})", self.catalog.type_name(*oid)));
         }
-        let key = Vec::from_iter(identity.iter().map(|name| format!("concat(t0.{})", escape_identifier(name))));
+        parts.extend(identity.iter().map(|name| format!("concat(t0.{})", escape_identifier(name))));
         let from = relations.iter().enumerate().map(|(at, &it)| format!("{} t{at}", self.table(it).sql_name()));
         Some(format!(
-            "SELECT ARRAY[{}], ARRAY[{}] FROM {} WHERE {}",
+            "SELECT {} FROM {} WHERE {}",
             Vec::from_iter(parts.iter().map(|part| format!("{part} COLLATE \"C\""))).join(", "),
-            Vec::from_iter(key.iter().map(|part| format!("{part} COLLATE \"C\""))).join(", "),
             Vec::from_iter(from).join(", "),
             all(conditions.into_iter()),
         ))

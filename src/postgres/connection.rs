@@ -9,9 +9,9 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::handshake::{self, Purpose, Route, Session};
-use super::paced::Valve;
 use super::promptly;
 use super::server::Version;
+use super::socket::Valve;
 use super::target::Target;
 use crate::Result;
 

@@ -1,6 +1,7 @@
 //! The replication connection. Frames are borrowed from its read buffer, with no copy or allocation for each.
 
 mod inbox;
+mod pacer;
 mod transcoder;
 
 use std::future::poll_fn;
@@ -14,11 +15,12 @@ use pgwire_replication::protocol::framing::{read_backend_message, write_query};
 use pgwire_replication::protocol::unix_to_pg_timestamp;
 use postgres_protocol::escape::escape_identifier;
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadBuf};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_postgres::SimpleQueryMessage;
 
 pub(crate) use self::inbox::Frame;
 use self::inbox::{GULP, Inbox, server_error};
+use self::pacer::{NEAR, Pacer, WINDOW};
 use self::transcoder::Transcoder;
 use super::handshake::{self, Link, Purpose, Session};
 use super::server::Version;
@@ -70,8 +72,8 @@ pub(crate) struct Stream {
     conversion: Conversion,
     /// Reports not yet written, so that an interrupted one is finished and not torn.
     outbox: BytesMut,
-    /// A Unix socket holds too few messages to be left alone for a pause.
-    pace: bool,
+    /// A Unix socket has none: it holds too few messages to be left alone for a pause.
+    pacer: Option<Pacer>,
     /// The last read left bytes behind, so the next would not wait and give other tasks their turn.
     must_yield: bool,
     silence: Duration,
@@ -87,14 +89,15 @@ impl Stream {
         let identity = within(COMMAND_TIMEOUT, session.ask("IDENTIFY_SYSTEM")).await;
         let identity = Identity::read(&identity.map_err(handshake::refusal::not_a_walsender)?)?;
         let conversion = within(COMMAND_TIMEOUT, choose_conversion(&mut session)).await?;
-        let Session { link, route, version, .. } = session;
+        let pacer = within(COMMAND_TIMEOUT, choose_pacer(&mut session)).await?;
+        let Session { link, version, .. } = session;
         let stream = Self {
             link,
             version,
             inbox: Inbox::default(),
             conversion,
             outbox: BytesMut::new(),
-            pace: route.is_tcp(),
+            pacer,
             must_yield: false,
             silence: Duration::ZERO,
         };
@@ -142,13 +145,25 @@ impl Stream {
     /// those of an unfinished transaction that was being held back.
     pub(crate) async fn fill(&mut self) -> Result<()> {
         while !self.inbox.release()? {
-            if std::mem::take(&mut self.must_yield) {
-                tokio::task::yield_now().await;
+            let due = self.pacer.as_ref().and_then(|pacer| pacer.due);
+            match due.filter(|&due| due > Instant::now()) {
+                Some(due) => sleep_until(due).await,
+                None if std::mem::take(&mut self.must_yield) => tokio::task::yield_now().await,
+                None => {}
             }
             self.inbox.make_room();
-            let wait = Wait { since: Instant::now(), stream: self };
-            wait.for_bytes().await;
-            self.silence = Duration::ZERO;
+            self.link.valve.set_on_timer(due.is_some());
+            let bytes = Wait { since: Instant::now(), stream: self }.for_bytes(due.is_some()).await;
+            self.must_yield = bytes >= GULP;
+            if bytes > 0 {
+                self.silence = Duration::ZERO;
+            }
+            match (&mut self.pacer, self.inbox.take_backlog(bytes)) {
+                (Some(pacer), _) if bytes == 0 => pacer.on_nothing(Instant::now()),
+                (Some(pacer), Some(gulp)) => pacer.on_backlog(gulp, Instant::now()),
+                (Some(pacer), None) => pacer.on_news(),
+                (None, _) => {}
+            }
         }
         Ok(())
     }
@@ -194,25 +209,23 @@ impl Stream {
         self.silence
     }
 
-    /// Reads what the socket has, up to a gulp. TLS gives it a few records at a time.
-    fn poll_gulp(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    /// Reads what the socket has, up to a gulp. TLS gives it a few records at a time. Says how many bytes that was.
+    fn poll_gulp(&mut self, cx: &mut Context<'_>, is_on_timer: bool) -> Poll<usize> {
         let mut total = 0;
         while total < GULP && !self.inbox.has_ended() {
             let mut room = ReadBuf::new(self.inbox.room());
             match Pin::new(&mut self.link).poll_read(cx, &mut room).map_ok(|()| room.filled().len()) {
-                Poll::Pending if total == 0 => return Poll::Pending,
+                Poll::Pending if total == 0 && !is_on_timer => return Poll::Pending,
                 Poll::Pending => break,
                 Poll::Ready(Err(error)) => self.inbox.end(lost(error)),
                 Poll::Ready(Ok(0)) => self.inbox.end(lost("it was closed")),
                 Poll::Ready(Ok(count)) => {
                     total += count;
                     self.inbox.received(count);
-                    self.link.valve.set_backlog(self.pace && self.inbox.is_backlog());
                 }
             }
         }
-        self.must_yield = total >= GULP;
-        Poll::Ready(())
+        Poll::Ready(total)
     }
 }
 
@@ -223,8 +236,8 @@ struct Wait<'a> {
 }
 
 impl Wait<'_> {
-    async fn for_bytes(self) {
-        poll_fn(|cx| self.stream.poll_gulp(cx)).await;
+    async fn for_bytes(self, is_on_timer: bool) -> usize {
+        poll_fn(|cx| self.stream.poll_gulp(cx, is_on_timer)).await
     }
 }
 
@@ -232,6 +245,21 @@ impl Drop for Wait<'_> {
     fn drop(&mut self) {
         self.stream.silence += self.since.elapsed();
     }
+}
+
+async fn choose_pacer(session: &mut Session) -> Result<Option<Pacer>> {
+    if !session.route.is_tcp() {
+        return Ok(None);
+    }
+    // A busy machine makes some round trips slow, so one quick one is enough.
+    for _ in 0..5 {
+        let started = Instant::now();
+        session.ask("").await?;
+        if started.elapsed() < NEAR {
+            return Ok(Some(Pacer::new(session.link.valve.fix_window(WINDOW).is_ok(), started)));
+        }
+    }
+    Ok(Some(Pacer::new(false, Instant::now())))
 }
 
 async fn choose_conversion(session: &mut Session) -> Result<Conversion> {

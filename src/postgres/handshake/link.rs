@@ -17,13 +17,13 @@ use std::time::Duration;
 use bytes::BytesMut;
 use parking_lot::Mutex;
 use postgres_protocol::message::frontend;
-use socket2::{Socket, TcpKeepalive};
+use socket2::TcpKeepalive;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream};
 
 use super::refusal;
-use crate::postgres::paced::{Paced, Valve};
+use crate::postgres::socket::{Socket, Valve};
 use crate::postgres::tls::{self, SslMode, Tls};
 use crate::{Error, Result};
 
@@ -40,11 +40,11 @@ pub(super) enum Address {
 }
 
 impl Address {
-    async fn dial(&self) -> io::Result<Paced> {
-        Ok(Paced::new(match self {
+    async fn dial(&self) -> io::Result<Socket> {
+        Ok(Socket::new(match self {
             Self::Unix(path) => UnixStream::connect(path).await?.into_std()?.into(),
             Self::Tcp(address, _) => {
-                let socket = Socket::from(TcpStream::connect(address).await?.into_std()?);
+                let socket = socket2::Socket::from(TcpStream::connect(address).await?.into_std()?);
                 socket.set_tcp_nodelay(true)?;
                 socket.set_tcp_keepalive(&KEEPALIVE)?;
                 socket
@@ -56,7 +56,7 @@ impl Address {
 trait Wire: TlsStream + Send + Unpin {}
 impl<T: TlsStream + Send + Unpin> Wire for T {}
 
-impl TlsStream for Paced {
+impl TlsStream for Socket {
     fn channel_binding(&self) -> ChannelBinding {
         ChannelBinding::none()
     }
@@ -79,7 +79,7 @@ impl Link {
         let valve = socket.valve();
         if let (Address::Tcp(_, name), Some(tls)) = (address, tls) {
             if offers_tls(&mut socket).await.map_err(refusal::unreachable)? {
-                let Ok(connector) = MakeTlsConnect::<Paced>::make_tls_connect(&mut tls.connector()?, name);
+                let Ok(connector) = MakeTlsConnect::<Socket>::make_tls_connect(&mut tls.connector()?, name);
                 let stream = connector.connect(socket).await.map_err(|error| tls::failure(&error))?;
                 return Ok(Self { wire: Arc::new(Mutex::new(stream)), valve, encrypted: true, muted: false });
             }
@@ -101,7 +101,7 @@ impl Link {
     }
 }
 
-async fn offers_tls(socket: &mut Paced) -> io::Result<bool> {
+async fn offers_tls(socket: &mut Socket) -> io::Result<bool> {
     let mut request = BytesMut::new();
     frontend::ssl_request(&mut request);
     socket.write_all(&request).await?;

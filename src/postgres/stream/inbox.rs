@@ -5,10 +5,13 @@
 //!
 //! Positions in the buffer keep the order `taken <= released <= scanned <= filled`.
 
+use std::time::Duration;
+
 use pgwire_replication::Lsn;
 use pgwire_replication::protocol::ErrorFields;
 use pgwire_replication::protocol::framing::MAX_MESSAGE_SIZE;
 
+use super::pacer::Gulp;
 use crate::{Error, Result};
 
 /// An unfinished transaction is held back up to this size.
@@ -22,6 +25,8 @@ const HEADER: usize = 5;
 const LATE_MICROS: i64 = 5_000;
 /// So many late frames in a row are a backlog. A few prove nothing: a slow disk makes every commit late.
 const BACKLOG_FRAMES: usize = 64;
+/// A sender that takes longer over a frame has been waiting, perhaps for us.
+const MAX_BUSY_MICROS: i64 = 200;
 
 /// One message of the stream.
 #[derive(Debug, PartialEq)]
@@ -48,6 +53,9 @@ pub(super) struct Inbox {
     /// When the last data was sent. Like commit times it is on the server's clock, so ours may be wrong.
     sent_at: i64,
     late_frames: usize,
+    /// See [`Gulp`].
+    busy_micros: i64,
+    lateness_micros: i64,
     /// Why nothing more will come.
     ended: Option<Error>,
 }
@@ -129,9 +137,11 @@ impl Inbox {
         self.ended.is_some()
     }
 
-    /// Whether the server is sending old changes as fast as it can.
-    pub fn is_backlog(&self) -> bool {
-        self.late_frames >= BACKLOG_FRAMES
+    /// If the server is sending old changes as fast as it can, how it made the `bytes` that have come since the last call.
+    pub fn take_backlog(&mut self, bytes: usize) -> Option<Gulp> {
+        let [busy, lateness] = [std::mem::take(&mut self.busy_micros), self.lateness_micros]
+            .map(|micros| Duration::from_micros(micros.unsigned_abs()));
+        (self.late_frames >= BACKLOG_FRAMES).then_some(Gulp { bytes, busy, lateness })
     }
 
     fn scan(&mut self) -> Result<()> {
@@ -151,10 +161,11 @@ impl Inbox {
                     let committed_at = integer(begin, 8).ok_or_else(malformed)?;
                     self.open = Some(Transaction { committed_at, partly_released: false });
                 }
-                let late = |since: i64| sent_at.saturating_sub(since) > LATE_MICROS;
-                let catching_up = self.open.as_ref().is_some_and(|open| late(open.committed_at)) && !late(self.sent_at);
-                self.late_frames = if catching_up { self.late_frames.saturating_add(1) } else { 0 };
-                self.sent_at = sent_at;
+                let gap = sent_at.saturating_sub(std::mem::replace(&mut self.sent_at, sent_at));
+                self.lateness_micros = self.open.as_ref().map_or(0, |open| sent_at.saturating_sub(open.committed_at));
+                let is_catching_up = self.lateness_micros > LATE_MICROS && gap <= LATE_MICROS;
+                self.late_frames = if is_catching_up { self.late_frames.saturating_add(1) } else { 0 };
+                self.busy_micros += gap.clamp(0, MAX_BUSY_MICROS);
                 if let [b'C', ..] = data {
                     self.open = None;
                 }
@@ -288,7 +299,7 @@ mod tests {
         let (mut inbox, many) = (Inbox::default(), "BIC".repeat(BACKLOG_FRAMES));
         for (letters, sent_at, backlog) in [(&*many, 900, false), (&many, 50_000, true), ("BIC", 90_000, false)] {
             feed(&mut inbox, &wire(letters, sent_at));
-            assert_eq!(inbox.is_backlog(), backlog, "at {sent_at}");
+            assert_eq!(inbox.take_backlog(0).is_some(), backlog, "at {sent_at}");
         }
     }
 }

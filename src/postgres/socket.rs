@@ -1,9 +1,7 @@
-//! A socket that can be read in gulps.
+//! A socket that can be taken off the runtime, and read on a timer.
 //!
-//! The walsender sends each message on its own, and pays in the kernel for waking the reader each time: an eager
-//! reader more than halves its speed. Sleeping between reads is not enough, because a socket that is registered with
-//! the runtime wakes the thread for each packet whether or not a task waits for it. So under backlog the socket is
-//! taken off the runtime and read on a timer. This sits beneath TLS, where a short read means a drained socket.
+//! A socket that is registered with the runtime wakes the thread for each packet, whether or not a task waits for it, and
+//! on one machine the sender pays for that. This sits beneath TLS.
 
 use std::io::{self, ErrorKind::WouldBlock, Read, Write};
 use std::net::Shutdown;
@@ -11,29 +9,29 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
-use socket2::Socket;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::time::{Instant, Sleep, sleep};
-
-/// The runtime's timer rounds this up to about 1 ms. Asking for 1 ms would give 2.
-const PAUSE: Duration = Duration::from_micros(200);
 
 /// The most of a caller's uninitialized buffer that is zeroed for one read.
 const MAX_ZEROED: usize = 64 << 10;
 
-/// Controls a [`Paced`] socket from above the layers that own it.
+/// Controls a [`Socket`] from above the layers that own it.
 #[derive(Clone)]
 pub(super) struct Valve {
-    socket: Arc<Socket>,
-    backlog: Arc<AtomicBool>,
+    socket: Arc<socket2::Socket>,
+    is_on_timer: Arc<AtomicBool>,
 }
 
 impl Valve {
-    pub fn set_backlog(&self, backlog: bool) {
-        self.backlog.store(backlog, Relaxed);
+    /// While this is set, a read that finds nothing is not woken. The reader must come back by itself.
+    pub fn set_on_timer(&self, is_on_timer: bool) {
+        self.is_on_timer.store(is_on_timer, Relaxed);
+    }
+
+    /// Keeps the kernel from growing the receive buffer. That cannot be undone.
+    pub fn fix_window(&self, bytes: usize) -> io::Result<()> {
+        self.socket.set_recv_buffer_size(bytes)
     }
 
     pub fn close(&self) {
@@ -42,59 +40,35 @@ impl Valve {
     }
 }
 
-pub(super) struct Paced {
+pub(super) struct Socket {
     valve: Valve,
     /// The registration with the runtime, made when there is something to wait for.
-    watch: Option<AsyncFd<Arc<Socket>>>,
-    last_read: LastRead,
-    pause: Pin<Box<Sleep>>,
+    watch: Option<AsyncFd<Arc<socket2::Socket>>>,
 }
 
-#[derive(Clone, Copy)]
-enum LastRead {
-    /// More is probably waiting.
-    Full,
-    Drained(Instant),
-    /// The sender is idle, so only a wake-up will do.
-    Empty,
-}
-
-impl Paced {
+impl Socket {
     /// Takes a connected, non-blocking socket.
-    pub fn new(socket: Socket) -> Self {
-        let valve = Valve { socket: Arc::new(socket), backlog: Arc::default() };
-        Self { valve, watch: None, last_read: LastRead::Empty, pause: Box::pin(sleep(PAUSE)) }
+    pub fn new(socket: socket2::Socket) -> Self {
+        Self { valve: Valve { socket: Arc::new(socket), is_on_timer: Arc::default() }, watch: None }
     }
 
     pub fn valve(&self) -> Valve {
         self.valve.clone()
     }
 
-    fn watch(&mut self) -> io::Result<&AsyncFd<Arc<Socket>>> {
+    fn watch(&mut self) -> io::Result<&AsyncFd<Arc<socket2::Socket>>> {
         #[allow(deprecated, reason = "its successor is `unsafe`, for the case of a descriptor that is not owned")]
         let watch = self.watch.take().map_or_else(|| AsyncFd::new(self.valve.socket.clone()), Ok)?;
         Ok(self.watch.insert(watch))
     }
 
     fn poll_receive(&mut self, cx: &mut Context<'_>, room: &mut [u8]) -> Poll<io::Result<usize>> {
-        if self.valve.backlog.load(Relaxed) && !matches!(self.last_read, LastRead::Empty) {
+        if self.valve.is_on_timer.load(Relaxed) {
             self.watch = None;
-            if let LastRead::Drained(at) = self.last_read {
-                if self.pause.deadline() != at + PAUSE {
-                    self.pause.as_mut().reset(at + PAUSE);
-                }
-                ready!(self.pause.as_mut().poll(cx));
-            }
-            match (&*self.valve.socket).read(room) {
-                Err(error) if error.kind() == WouldBlock => {
-                    if let LastRead::Full = self.last_read {
-                        self.last_read = LastRead::Drained(Instant::now());
-                        return self.poll_receive(cx, room);
-                    }
-                    self.last_read = LastRead::Empty;
-                }
-                read => return Poll::Ready(read),
-            }
+            return match (&*self.valve.socket).read(room) {
+                Err(error) if error.kind() == WouldBlock => Poll::Pending,
+                read => Poll::Ready(read),
+            };
         }
         loop {
             let mut readable = ready!(self.watch()?.poll_read_ready(cx))?;
@@ -109,18 +83,17 @@ impl Paced {
     }
 }
 
-impl AsyncRead for Paced {
+impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let initialized = buf.initialized().len() - buf.filled().len();
         let room = buf.initialize_unfilled_to(initialized.max(MAX_ZEROED).min(buf.remaining()));
         let count = ready!(self.poll_receive(cx, room))?;
-        self.last_read = if count == room.len() { LastRead::Full } else { LastRead::Drained(Instant::now()) };
         buf.advance(count);
         Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Paced {
+impl AsyncWrite for Socket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         loop {
             match (&*self.valve.socket).write(bytes) {

@@ -40,7 +40,7 @@ const GROUPS: [&str; 7] = ["peers", LOAD, "features", "neighbours", "queries", o
 #[derive(Parser)]
 #[command(bin_name = "scripts/bench")]
 struct Arguments {
-    /// What to run. `peers` is the four scenarios beside the peers, `load` is latency at rising load, `features`
+    /// What to run. `peers` is the five scenarios beside the peers, `load` is latency at rising load, `features`
     /// is what only walcache does, `neighbours` is what it costs others on its servers, `queries` is what a change
     /// costs under hard queries, beside the last release and materialized views, and `on-demand` is an on-demand cache
     /// beside cache-aside

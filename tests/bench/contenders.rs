@@ -79,7 +79,10 @@ impl Contender for Walcache {
     }
 
     fn enters(&self, scenario: &str) -> bool {
-        !self.cluster || scenario.starts_with("drain")
+        match scenario {
+            "catch-up" => self.name == "lean",
+            _ => !self.cluster || scenario.starts_with("drain"),
+        }
     }
 
     fn configure(&self, world: World) -> World {
@@ -136,6 +139,11 @@ impl Peer {
 impl Contender for Peer {
     fn name(&self) -> &'static str {
         self.name
+    }
+
+    /// Debezium would take minutes over that backlog, and is not the best peer in any other.
+    fn enters(&self, scenario: &str) -> bool {
+        scenario != "catch-up" || self.name == "node"
     }
 
     fn install(&self) -> Result<(), String> {

@@ -23,9 +23,19 @@ pub fn drain(world: &World, rows: u64, rows_per_transaction: u64) -> Floors {
     let peeked = copy(world, rows, peek, "binary");
     let end = world.postgres.value("SELECT pg_current_wal_flush_lsn()");
     // Not `-`, since a reader of the pipe would take CPU too.
-    let mut receiver = recvlogical(world, "/dev/null");
-    let received = rate(rows, || assert!(receiver.args(["--endpos", &end]).status().unwrap().success()));
-    vec![("floor: pg_recvlogical", received), ("floor: COPY of the slot", peeked), redis_alone(world, rows)]
+    let receive = |slot: &str, from: &str| {
+        let mut receiver = recvlogical(world, slot, "/dev/null");
+        rate(rows, || assert!(receiver.args(["--startpos", from, "--endpos", &end]).status().unwrap().success()))
+    };
+    // Whoever has decoded through SQL must go back to the stream, which reads that WAL again before it brings more.
+    world.sql("SELECT pg_copy_logical_replication_slot('peer', 'rejoined')");
+    let rejoined = 1.0 / (1.0 / peeked[0].value + 1.0 / receive("rejoined", &end)[0].value);
+    vec![
+        ("floor: pg_recvlogical", receive("peer", "0/0")),
+        ("floor: COPY of the slot", peeked),
+        ("floor: that, and back on the stream", vec![figure("rows/s", rejoined)]),
+        redis_alone(world, rows),
+    ]
 }
 
 pub fn backfill(world: &World, size: Size) -> Floors {
@@ -44,7 +54,7 @@ pub fn latency(world: &World, size: Size) -> Floors {
 pub fn with_bare_reader<T>(world: &World, size: Size, work: impl FnOnce(&mut Probe) -> T) -> T {
     workload::create_slot(world);
     // If `work` panics, this ends with its server.
-    let mut receiver = recvlogical(world, "-").stdout(Stdio::piped()).spawn().unwrap();
+    let mut receiver = recvlogical(world, "peer", "-").stdout(Stdio::piped()).spawn().unwrap();
     eventually("pg_recvlogical to stream", || workload::is_streaming(world));
     let messages = BufReader::new(receiver.stdout.take().unwrap()).split(b'\n').map_while(Result::ok);
     // A row's name holds its id.
@@ -70,9 +80,9 @@ fn client(name: &str) -> Command {
     command
 }
 
-fn recvlogical(world: &World, file: &str) -> Command {
+fn recvlogical(world: &World, slot: &str, file: &str) -> Command {
     let mut command = client("pg_recvlogical");
-    command.args(["--dbname", &world.postgres.url(), "--slot=peer", "--start", "--no-loop", "--fsync-interval=0"]);
+    command.args(["--dbname", &world.postgres.url(), "--slot", slot, "--start", "--no-loop", "--fsync-interval=0"]);
     command.args(["--option=proto_version=1", "--option=publication_names=peer", "--file", file]);
     command
 }

@@ -49,7 +49,7 @@ pub fn heading(world: &World, runs: usize) -> String {
     let redis: redis::InfoDict = world.redis.command(&["INFO", "server"]);
     format!(
         "PostgreSQL {} with fsync off, Redis {}, over loopback TCP on {} shared cores.\n\
-         Median (lowest to highest) of {runs}. `lean` is walcache without events or global:config, which the peers \
+         The median of {runs}, and in brackets every run in its order. `lean` is walcache without events or global:config, which the peers \
          lack too, `defaults` is walcache with both, and `cluster` is `lean` on three primaries.\n\
          `current` is this walcache, `release` is the commit {RELEASE_COMMIT}, and `matviews` is REFRESH MATERIALIZED \
          VIEW CONCURRENTLY.",
@@ -113,13 +113,9 @@ pub fn markdown_table(header: &[&str]) -> Table {
     table
 }
 
-fn summary(mut values: Vec<f64>) -> String {
-    values.sort_by(f64::total_cmp);
-    match values[..] {
-        [] => String::new(),
-        [only] => rounded(only),
-        [lowest, .., highest] => format!("{} ({} to {})", rounded(median(values)), rounded(lowest), rounded(highest)),
-    }
+fn summary(values: Vec<f64>) -> String {
+    let runs = Vec::from_iter(values.iter().copied().map(rounded)).join(", ");
+    if values.len() > 1 { format!("{} ({runs})", rounded(median(values))) } else { runs }
 }
 
 fn rounded(value: f64) -> String {

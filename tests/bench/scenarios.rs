@@ -1,4 +1,4 @@
-//! What is measured. No clock here runs while a contender starts up or connects.
+//! What is measured. Only in `catch-up` does the clock run while a contender starts up and connects.
 
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,12 @@ pub const ALL: &[Scenario] = &[
         about: "a backlog of 1-row transactions",
         measure: |run| drain(run, 1),
         floors: |world, size| floors::drain(world, size.rows, 1),
+    },
+    Scenario {
+        name: "catch-up",
+        about: "from start-up until 1,000,000 updates to 20,000 rows, one to a transaction, are in Redis",
+        measure: catch_up,
+        floors: |_, _| Vec::new(),
     },
     Scenario { name: "backfill", about: "the first fill of a table", measure: backfill, floors: floors::backfill },
     Scenario {
@@ -166,6 +172,27 @@ fn drain(run: &Run, rows_per_transaction: u64) -> Vec<Figure> {
     let figures = meter.figures(rows - warm);
     run.check();
     assert_eq!(run.contender.full_syncs(world), full_syncs, "it copied the table instead of draining the backlog");
+    figures
+}
+
+/// The updates are made while the contender is down. It may replay them or read the table, as it sees fit.
+fn catch_up(run: &Run) -> Vec<Figure> {
+    let (world, rows, updates) = (&run.world, run.size.rows / 5, run.size.rows * 10);
+    let mut process = run.streaming();
+    workload::commit(world, 1, rows, rows);
+    run.await_rows(&mut process, rows);
+    process.stop_with(Signal::SIGTERM);
+    let update = format!("UPDATE {TABLE} SET line_id = n WHERE id = n % {rows} + 1");
+    world.sql(&format!("DO $$ BEGIN FOR n IN 1..{updates} LOOP {update}; COMMIT; END LOOP; END $$"));
+    workload::come_to_rest(world);
+    workload::commit(world, rows + 1, rows + 1, 1);
+
+    let mut process = run.contender.start(world, Job::Stream);
+    let meter = Meter::new(world, &process);
+    run.await_rows(&mut process, rows + 1);
+    watch(&mut process, || run.contender.is_streaming(world).ok());
+    let figures = meter.figures(updates);
+    run.check();
     figures
 }
 

@@ -35,9 +35,10 @@ impl Bound {
 const TARGETS: &[(&str, &str, &str, &[&str], Bound)] = &[
     ("drain-100", "rows/s", "lean", PEERS, AtLeast(2.0)),
     ("drain-1", "rows/s", "lean", PEERS, AtLeast(2.0)),
+    ("catch-up", "rows/s", "lean", PEERS, AtLeast(5.0)),
     ("backfill", "rows/s", "lean", PEERS, AtLeast(2.0)),
     ("latency", "p50 ms", "lean", PEERS, AtMost(0.75)),
-    ("latency", "p99 ms", "lean", PEERS, AtMost(0.75)),
+    ("latency", "p99 ms", "lean", PEERS, AtMost(0.5)),
     ("drain-100", "own µs/row", "lean", PEERS, AtMost(0.25)),
     ("drain-1", "own µs/row", "lean", PEERS, AtMost(0.25)),
     ("backfill", "own µs/row", "lean", PEERS, AtMost(0.25)),

@@ -23,6 +23,8 @@ pub(crate) enum Scope {
     Cache,
     /// A server cannot serve just now: the same step is tried again.
     Busy,
+    /// The stream is so far behind that syncing is quicker: everything restarts at the present.
+    Backlog,
     /// The stream does not continue from the checkpoint: everything restarts with a full sync.
     Gap,
     /// The slot is of no more use: like a gap, with a new slot.

@@ -6,8 +6,9 @@
 use serde_json::{Value, json};
 
 use super::catalog::Catalog;
+use super::fields::Fields;
 use super::key_pattern::{KeyPattern, RESERVED, Spelling};
-use super::model::{Fields, column};
+use super::model::column;
 use super::{Plan, id};
 use crate::pgoutput;
 

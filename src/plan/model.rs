@@ -1,17 +1,19 @@
 //! Read models. A row maps to a set of [`Entry`]s beside its own key, and a change to the row is the difference between
 //! its old set and its new one. A cache that has no model never comes here.
 
-use std::borrow::Cow;
+mod invalidates;
+#[cfg(test)]
+mod tests;
 
 use jiff::civil::{DateTime, date};
 use postgres_types::Type as BuiltIn;
 use serde_json::{Map, Value};
 
+use self::invalidates::{check_follows_from_id, parse_template};
 use super::catalog::Catalog;
-use super::key_pattern::{KeyPattern, RESERVED, Spelling};
-use super::key_template::{self, KeyTemplate};
-use super::{Fill, Format, Registration, did_you_mean, id};
-use crate::json;
+use super::key_pattern::{KeyPattern, Spelling};
+use super::key_template::KeyTemplate;
+use super::{Fields, Fill, Format, Registration, did_you_mean, id};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Model {
@@ -67,30 +69,6 @@ pub enum Effect {
     Score(f64),
     /// The application's key is deleted when the row changes.
     Invalidate,
-}
-
-/// A row's columns, each as a hash has it: its JSON value with a string unquoted, and nothing for NULL.
-pub struct Fields<'a>(pub Vec<(String, Option<Cow<'a, [u8]>>)>);
-
-impl<'a> Fields<'a> {
-    /// Of what is not a JSON object there are none.
-    pub fn of(row: &'a [u8]) -> Self {
-        let text = |value: &'a [u8]| match value {
-            b"null" => None,
-            [b'"', inner @ .., b'"'] if !inner.contains(&b'\\') => Some(Cow::Borrowed(inner)),
-            [b'"', ..] => {
-                Some(serde_json::from_slice::<String>(value).map_or(value.into(), |text| text.into_bytes().into()))
-            }
-            _ => Some(Cow::Borrowed(value)),
-        };
-        Self(json::members(row).unwrap_or_default().into_iter().map(|(name, value)| (name, text(value))).collect())
-    }
-
-    /// By name, since an old row may be from a time when the query had other columns.
-    pub(super) fn get(&self, position: usize, name: &str) -> Option<&[u8]> {
-        let here = self.0.get(position).filter(|(own, _)| own == name);
-        here.or_else(|| self.0.iter().find(|(own, _)| own == name))?.1.as_deref()
-    }
 }
 
 impl Model {
@@ -299,52 +277,6 @@ pub(super) fn column(catalog: &Catalog, option: &str, wanted: &str) -> Result<(u
     }
 }
 
-fn parse_template(template: &str, catalog: &Catalog, global_key: Option<&str>) -> Result<Vec<Piece>, String> {
-    let (head, slots) = key_template::split(template)?;
-    let mut pieces = vec![Piece::Text(head.to_owned())];
-    for (name, text) in slots {
-        pieces.push(match column(catalog, "invalidates", name) {
-            Err(_) if name == "id" => Piece::Id,
-            found => found.map(|(position, name)| Piece::Value(position, name))?,
-        });
-        pieces.push(Piece::Text(text.to_owned()));
-    }
-    // A value can be any text, so only what comes before the first one keeps the template away from our keys.
-    let could_become = |key: &str| if pieces.len() > 1 { key.starts_with(head) } else { key == head };
-    let reached = RESERVED.into_iter().find(|stem| head.starts_with(stem) || could_become(stem));
-    match reached.or(global_key.filter(|key| could_become(key))) {
-        Some(own) => Err(format!(
-            "the template {template:?} could reach walcache's own keys ({own}). Fix: start it with a word of your own, as in app:{{id}}"
-        )),
-        None => Ok(pieces),
-    }
-}
-
-/// Nothing but the id is known of a row that nobody has asked for.
-fn check_follows_from_id(
-    template: &str,
-    key: &[Piece],
-    id_columns: &[String],
-    catalog: &Catalog,
-) -> Result<(), String> {
-    for piece in key {
-        let Piece::Value(position, name) = piece else { continue };
-        let kind = catalog.base_type(catalog.output[*position].1).and_then(|base| BuiltIn::from_oid(base.oid));
-        let problem = match kind {
-            _ if !id_columns.contains(name) => "is no part of the id",
-            Some(BuiltIn::BOOL | BuiltIn::TIMESTAMP | BuiltIn::TIMESTAMPTZ) => {
-                "is spelt otherwise in an id than in JSON"
-            }
-            _ => continue,
-        };
-        return Err(format!(
-            "the template {template:?} names {name:?}, which {problem}, and on demand only the id of a changed row is \
-             known. Fix: take that column out of the template, or set fill to all"
-        ));
-    }
-    Ok(())
-}
-
 /// Of a date or a time as `to_json` writes it in UTC. Times that are too far away to count sort first or last.
 fn epoch_milliseconds(text: &str) -> Option<f64> {
     let civil = text.trim_end_matches('Z').trim_end_matches("+00:00").parse::<DateTime>();
@@ -353,83 +285,4 @@ fn epoch_milliseconds(text: &str) -> Option<f64> {
         Err(_) if text.starts_with('-') || text.ends_with("BC") => f64::NEG_INFINITY,
         Err(_) => f64::INFINITY,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::plan::catalog::Type;
-
-    fn model(lookups: &[&str], sorted_by: &[&str], invalidates: &[&str]) -> Result<Option<Model>, String> {
-        let output = [("n", 23), ("at", 1184), ("a", 25), ("a.b", 25)];
-        let catalog = Catalog {
-            output: output.iter().map(|&(name, oid)| (name.to_owned(), oid)).collect(),
-            types: output.iter().map(|&(_, oid)| (oid, Type { oid, ..Type::default() })).collect(),
-            ..Catalog::default()
-        };
-        let list = |items: &[&str]| items.iter().map(|&item| item.to_owned()).collect();
-        let (lookups, sorted_by, invalidates) = (list(lookups), list(sorted_by), list(invalidates));
-        Model::new(
-            &Registration { name: "c".into(), lookups, sorted_by, invalidates, ..Registration::default() },
-            vec!["id".into()],
-            None,
-            &catalog,
-            Some("global:config"),
-        )
-    }
-
-    #[test]
-    fn a_row_maps_to_its_entries() {
-        let model = model(&["A"], &["n", "at"], &["app:{a}:{id}"]).unwrap().unwrap();
-        let entries = |row: &str| {
-            let entries = model.entries(b"7", &Fields::of(row.as_bytes())).into_iter();
-            entries.map(|entry| (String::from_utf8(entry.key).unwrap(), entry.effect)).collect::<Vec<_>>()
-        };
-        let expected = [
-            ("lookup.c.a.x\"y".to_owned(), Effect::Member),
-            ("sorted.c.n".into(), Effect::Score(-1.5)),
-            ("sorted.c.at".into(), Effect::Score(1999.0)),
-            ("app:x\"y:7".into(), Effect::Invalidate),
-        ];
-        assert_eq!(entries(r#"{"n":"-1.5","at":"1970-01-01T00:00:01.9999+00:00","a":"x\"y"}"#), expected);
-        assert_eq!(entries(r#"{"n":"NaN","at":null,"a":null}"#), []);
-        assert_eq!(entries("damaged"), []);
-        let times = ["9999-12-31", "-infinity", "0044-03-15T00:00:00 BC", "infinity"].map(epoch_milliseconds);
-        assert_eq!(times, [253_402_214_400_000.0, f64::NEG_INFINITY, f64::NEG_INFINITY, f64::INFINITY].map(Some));
-    }
-
-    #[test]
-    fn an_old_row_is_read_by_name() {
-        let model = model(&["a"], &[], &[]).unwrap().unwrap();
-        for row in [r#"{"a":"x"}"#, r#"{"a":"x","at":1,"n":2}"#] {
-            assert_eq!(model.entries(b"7", &Fields::of(row.as_bytes()))[0].key, b"lookup.c.a.x");
-        }
-        assert_eq!(model.patterns().collect::<Vec<_>>(), [("lookup.c.a.<a>".to_owned(), "set of ids")]);
-    }
-
-    #[test]
-    fn a_model_says_what_it_needs() {
-        let needs = |model: Model| [model.has_sets(), model.invalidates(), model.needs_copy()];
-        assert_eq!(needs(model(&["a"], &[], &[]).unwrap().unwrap()), [true, false, false]);
-        assert_eq!(needs(model(&[], &[], &["app"]).unwrap().unwrap()), [false, true, false]);
-        assert_eq!(needs(Model { format: Format::Hash, ..Model::default() }), [false, false, true]);
-        assert_eq!(needs(Model { ttl_seconds: Some(1), ..Model::default() }), [false, false, true]);
-    }
-
-    #[test]
-    fn what_cannot_work_is_refused() {
-        assert_eq!(model(&[], &[], &[]), Ok(None));
-        assert!(model(&["att"], &[], &[]).unwrap_err().contains(r#"did you mean "at"?"#));
-        assert!(
-            model(&["missing"], &[], &[]).is_err()
-                && model(&["a", "a.b"], &[], &[]).is_err()
-                && model(&[], &["a"], &[]).is_err()
-        );
-        for template in
-            ["{a}", "con{a}", "config.x.{a}", "walcache:state", "glo{a}", "global:config", "app:{a", "app:{nope}"]
-        {
-            assert!(model(&[], &[], &[template]).is_err(), "{template}");
-        }
-        assert!(model(&[], &[], &["config:{a}", "global:menu", "cache{a}", "global"]).is_ok());
-    }
 }

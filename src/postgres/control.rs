@@ -7,6 +7,7 @@ use postgres_protocol::escape::escape_literal;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Statement};
 
+use super::connection::ask;
 use super::{Connection, Snapshot, parse_lsn, promptly, server, slot, watchdog};
 use crate::error::{Error, Result};
 use crate::position::now_micros;
@@ -213,6 +214,20 @@ impl Control {
                                 DROP PUBLICATION %1$I; DROP SCHEMA %1$I CASCADE', 'walcache ' || pg_backend_pid());
             END IF; END $$";
         promptly(self.connection.batch_execute(sql)).await
+    }
+
+    /// Whether all the transactions that are writing now, in any database, end within a moment.
+    pub async fn open_transactions_end_soon(&self) -> Result<bool> {
+        // A snapshot does not list the newest transactions, so this takes an id that is past them all.
+        let [newest] = ask(self.client(), "SELECT pg_current_xact_id()").await?;
+        let sql = format!("SELECT pg_snapshot_xmin(pg_current_snapshot()) > {}", escape_literal(&newest));
+        for _ in 0..10 {
+            if ask(self.client(), &sql).await? == ["t"] {
+                return Ok(true);
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(false)
     }
 
     /// The open transactions that may have written to any of `tables`. The caller has `waited` for them so long.

@@ -289,7 +289,11 @@ pub(super) async fn await_visible(primary: &Client, xids: &[u32]) -> Result<()> 
             return Ok(());
         }
     }
-    Err(Error::sqlstate("55006", "a commit is not visible yet; is a synchronous standby absent?"))
+    Err(not_visible_yet())
+}
+
+pub(crate) fn not_visible_yet() -> Error {
+    Error::sqlstate("55006", "a commit is not visible yet; is a synchronous standby absent?")
 }
 
 /// Runs `work` on the session `pid`, and abandons it if its locks keep the application or a replica's replay waiting.

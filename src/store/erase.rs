@@ -23,7 +23,7 @@ impl Eraser<'_> {
             while let Some(page) = named.next().await? {
                 self.unlink(page).await?;
             }
-            self.unlink(space.listings().into_iter().chain([space.names.clone().into()]).collect()).await?;
+            self.unlink(space.lists()).await?;
         }
         let mut keys = self.0.cache_keys(spaces);
         while let Some(page) = keys.next().await? {

@@ -20,6 +20,10 @@ pub(crate) struct Keys {
 /// What the keys of a cache start with, after the prefix and before its name. They are all as long.
 pub(super) const FAMILIES: [&str; 3] = ["config.", "lookup.", "sorted."];
 
+/// What the hashes that list a cache's rows start with, among walcache's own keys: for their JSON, for the keys that a
+/// template has given them, and for those that are present on demand.
+pub(super) const LISTS: [&str; 3] = ["rows:", "keys:", "present:"];
+
 impl Keys {
     pub fn new(prefix: &str, global: Option<&str>, database: i64) -> Result<Self> {
         let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}:") };
@@ -105,8 +109,8 @@ impl Keys {
     fn build_space(&self, id: CacheId, record: &Record) -> Space {
         let stem = id.name().map(|name| format!("{}{name}.", self.rows()));
         let index = stem.as_ref().map_or_else(|| self.own(&id.field()), |stem| format!("{stem}index"));
-        let [dead_letters, copies, names, present] =
-            ["dead", "rows", "keys", "present"].map(|kind| self.own(&format!("{kind}:{}", id.field())));
+        let own = |kind: &str| self.own(&format!("{kind}{}", id.field()));
+        let ([copies, names, present], dead_letters) = (LISTS.map(own), own("dead:"));
         Space {
             copies,
             has_copies: record.has_copies,

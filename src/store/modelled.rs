@@ -52,20 +52,25 @@ impl Space {
         // Under a template, the list of its keys says which to delete.
         let key = if row.exists() { self.row_key(row.id, row.json) } else { self.plain_key(row.id) };
         let Some(key) = key else { return Vec::new() };
-        let unlink = cmd("UNLINK").arg(&key).take();
+        let unlink = || cmd("UNLINK").arg(&key).take();
+        // A command that grows with each argument would take longer to build than Redis takes over it.
+        let roomy = |verb: &str, arguments: usize| {
+            Cmd::with_capacity(arguments, key.len() + row.json.len() + 32).arg(verb).arg(&key).take()
+        };
         match self.model.as_ref().map(|model| model.format) {
-            _ if !row.exists() => vec![unlink],
+            _ if !row.exists() => vec![unlink()],
             // Written whole, as the key may have expired.
             Some(Format::Hash) => {
-                let mut set = cmd("HSET").arg(&key).take();
-                hash_fields(row.json).iter().for_each(|field| _ = set.arg(field));
-                [unlink, set].into_iter().chain(ttl.map(|ttl| cmd("PEXPIRE").arg(&key).arg(ttl).take())).collect()
+                let fields = Fields::of(row.json);
+                let mut set = roomy("HSET", 2 + 2 * fields.0.len());
+                fields.not_null().for_each(|field| _ = set.arg(field));
+                [unlink(), set].into_iter().chain(ttl.map(|ttl| cmd("PEXPIRE").arg(&key).arg(ttl).take())).collect()
             }
-            _ => vec![cmd("SET").arg(&key).arg(row.json).arg(ttl.map(|ttl| ("PX", ttl))).take()],
+            _ => vec![roomy("SET", 6).arg(row.json).arg(ttl.map(|ttl| ("PX", ttl))).take()],
         }
     }
 }
 
 pub(super) fn hash_fields(json: &[u8]) -> BTreeMap<Vec<u8>, Vec<u8>> {
-    Fields::of(json).0.into_iter().filter_map(|(name, value)| Some((name.into_bytes(), value?.into_owned()))).collect()
+    Fields::of(json).not_null().map(|(name, value)| (name.into(), value.into())).collect()
 }

@@ -41,6 +41,15 @@ impl Space {
         self.model.as_ref()?.key_template.as_ref()
     }
 
+    /// Whether the cache is known to have the same kinds of keys as under `model`, so that none is left over from before.
+    pub fn has_keys_of(&self, model: Option<&Model>) -> bool {
+        match self.model.as_deref() {
+            // It may be from a record, which says only whether there was a model.
+            None => model.is_none() && !(self.has_copies || self.has_sets || self.has_names || self.is_on_demand),
+            own => own == model,
+        }
+    }
+
     /// The key that a row has without a template. There is none for the id that would take the index's.
     pub(super) fn plain_key(&self, id: &[u8]) -> Option<Vec<u8>> {
         Some([self.stem.as_ref().filter(|_| id != INDEX)?.as_bytes(), id].concat())
@@ -85,6 +94,11 @@ impl Space {
     /// The keys that list its rows.
     pub fn listings(&self) -> [Vec<u8>; 3] {
         [&self.index, &self.copies, &self.present].map(|key| key.clone().into_bytes())
+    }
+
+    /// Those and the list of its keys, which a removal needs until the end.
+    pub(super) fn lists(&self) -> Vec<Vec<u8>> {
+        self.listings().into_iter().chain([self.names.clone().into_bytes()]).collect()
     }
 
     /// Adds the key or field where a row's JSON belongs to `command`, building it in `scratch`.

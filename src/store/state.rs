@@ -105,7 +105,10 @@ pub(crate) struct Record {
     /// That sync's snapshot is from no earlier than this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot_at: Option<i64>,
-    /// When the last audit or repair ended. A record that lacks it counts from its last sync.
+    /// How long its query took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sync_micros: Option<u64>,
+    /// When the last audit, or repair that has looked for stray keys, ended. A record that lacks it counts from its last sync.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audited_at: Option<i64>,
     /// Set while it does not fit in Redis: how many more bytes that needs, or 0 until a sync has found out.

@@ -199,3 +199,24 @@ fn a_timer_goes_on_while_its_audit_queues_behind_a_slow_one() {
     world.register_with("machine", &[("refresh_seconds", "3")]);
     world.has_synced("machine", 3);
 }
+
+#[test]
+fn a_new_column_or_query_takes_no_walk_through_the_database_and_new_keys_do() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[line()]);
+    let walks = |change: &str| {
+        world.redis.run(&["CONFIG", "RESETSTAT"]);
+        let before = world.full_syncs("line");
+        world.sql(change);
+        world.has_synced("line", before + 1);
+        let has_walked = world.redis.command::<String>(&["INFO", "commandstats"]).contains("cmdstat_scan");
+        world.cli(&["verify"]).succeeds("equal");
+        has_walked
+    };
+    assert!(!walks("ALTER TABLE line ADD bay int DEFAULT 1"));
+    assert!(!walks("UPDATE kv_cache_table SET query_source = 'SELECT * FROM line WHERE id = 1'"));
+    assert!(walks("UPDATE kv_cache_table SET lookups = 'name'"));
+    assert!(!walks("ALTER TABLE line DROP bay"));
+    assert!(walks("UPDATE kv_cache_table SET lookups = NULL"));
+    assert_eq!(world.redis.keys("lookup."), Vec::<String>::new());
+}

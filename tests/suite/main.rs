@@ -7,6 +7,7 @@ mod add_remove;
 mod aliases;
 mod apply;
 mod atomicity;
+mod backlog;
 mod bench;
 mod chaos;
 mod clients;

@@ -237,3 +237,26 @@ fn a_redis_that_evicts_nothing_is_not_kept_full() {
     eventually("a row", || equal(asker.get("page", "1")?.is_some_and(|row| row.contains(r#""price":7"#)), true));
     assert!(are_right(&world)[0] < 2500);
 }
+
+#[test]
+fn ids_and_identities_of_several_columns_find_the_rows_beneath() {
+    let schema = r#"
+        CREATE TABLE cart (shop text, number int, PRIMARY KEY (shop, number));
+        CREATE TABLE entry (till text, position int, shop text, number int, cents int, PRIMARY KEY (till, position));
+        INSERT INTO cart VALUES ('north', 1), ('north', 2), ('south', 1);
+        INSERT INTO entry VALUES ('a:"b\', 1, 'north', 1, 1), ('NULL', 2, 'north', 1, 2), ('', 1, 'south', 1, 4);
+        INSERT INTO entry SELECT 'many', n, 'north', 2, 1 FROM generate_series(1, 1001) n;"#;
+    let query =
+        "SELECT c.*, (SELECT sum(cents) FROM entry e WHERE e.shop = c.shop AND e.number = c.number) FROM cart c";
+    let (world, carts) = (World::new(), Oracle::new("carts", query).keyed_by(&["shop", "number"]));
+    let _daemon = world.mirror(schema, &[]);
+    world.register_oracle("cart", &carts, &[ON_DEMAND]);
+    world.cli(&["wait"]).succeeds("");
+    Asker::new(&world).fetch("carts", &["north:1", "north:2", "south:1"], &[]).unwrap();
+    for gone in ["till LIKE 'a%'", "till = 'NULL'", "till = ''", "position = 1001"] {
+        world.sql(&format!("DELETE FROM entry WHERE {gone}"));
+        world.cli(&["wait"]).succeeds("");
+        assert_eq!(carts.compare_present(&world), Ok(vec![]), "{gone}");
+    }
+    assert_eq!(world.redis.keys("walcache:links"), Vec::<String>::new());
+}

@@ -8,7 +8,7 @@ use crate::fixtures::{LIBRARY, MACHINE, SHELVES_WITH_BOOKS, machine};
 use crate::support::{Commands, Oracle, World};
 
 /// The fields of a cache's record that format 1 was released without.
-const LATER_FIELDS: [&str; 3] = ["dependencies", "snapshot_at", "audited_at"];
+const LATER_FIELDS: [&str; 4] = ["dependencies", "sync_micros", "snapshot_at", "audited_at"];
 /// Those that only some records have.
 const OPTIONAL_FIELDS: [&str; 2] = ["keying", "had_published"];
 

@@ -219,9 +219,10 @@ impl Core {
         }
         self.on_lost(std::mem::take(&mut outcome.lost));
         for (change, count) in batch.changes.iter().zip(&mut outcome.counts) {
-            // The list of an on-demand cache also has the ids without a row.
-            if let Some(present) = self.caches.all.get(&change.space.id).and_then(|it| it.present.as_ref()) {
-                *count = present.rows();
+            if let Some(cache) = self.caches.all.get_mut(&change.space.id) {
+                // The list of an on-demand cache also has the ids without a row.
+                *count = cache.present.as_ref().map_or(*count, |present| present.rows());
+                cache.rows = Some(*count);
             }
         }
         if !dropped.is_empty() {

@@ -168,8 +168,10 @@ pub(crate) struct SyncOrder {
     pub expected: Duration,
     /// On demand, the present rows are read again. Otherwise they are all forgotten.
     pub keeps_present: bool,
-    /// Also look for stray keys, and check those of read models.
+    /// Also check the keys of read models.
     pub thorough: bool,
+    /// Also look through the whole database for stray keys.
+    pub seeks_strays: bool,
     /// The transactions to wait out first. Their rows may be in neither stream nor snapshot.
     pub await_writers: Option<Writers>,
     /// Run the query to its end before any of its rows is reported.

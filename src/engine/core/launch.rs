@@ -105,6 +105,7 @@ impl Core {
             expected: if request.cause == Cause::Audit { Duration::MAX } else { cache.syncs.took },
             keeps_present: cache.keeps_present(request.cause),
             thorough: request.is_thorough,
+            seeks_strays: request.seeks_strays,
             await_writers: cache.syncs.must_await_writers.then_some(writers),
             check_query_completes: may_be_endless || must_fit || cache.keeps_rows_of_old_query(),
             must_fit,

@@ -22,9 +22,13 @@ impl Core {
             Message::Begin { commit_lsn, committed_at, xid } => self.progress.begin(xid, commit_lsn, committed_at)?,
             Message::Commit { end_lsn } => {
                 let was_in_pieces = self.progress.in_pieces();
+                let has_rows = self.progress.open.as_ref().is_some_and(|open| open.has_rows);
                 self.progress.commit(end_lsn);
                 if was_in_pieces {
                     self.caches.edit_where(|cache| cache.record.in_pieces, |_| ());
+                }
+                if has_rows {
+                    self.weigh_backlog()?;
                 }
             }
             Message::Relation(relation) => {
@@ -59,6 +63,7 @@ impl Core {
             return Ok(true);
         }
         transaction.has_rows |= !routes.is_empty();
+        self.backlog.note_change(kind, routes.len());
         let mut lost = Vec::new();
         for route in routes {
             if !self.caches.all[route.cache].follows_stream() {

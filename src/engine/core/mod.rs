@@ -9,6 +9,7 @@
 //! jobs that are due, and commit.
 
 mod awaited;
+pub(super) mod backlog;
 mod batch;
 mod cache;
 mod caches;
@@ -38,6 +39,7 @@ use std::time::Duration;
 
 use pgwire_replication::Lsn;
 
+use self::backlog::{Backlog, SkipRule};
 use self::batch::{BatchPhase, Chore};
 use self::cache::Cache;
 use self::cache::change::Scratch;
@@ -73,6 +75,7 @@ pub(super) struct Settings {
     /// When more ids than this await a re-read, a full sync takes over.
     pub max_queued_ids: usize,
     pub demand: DemandLimits,
+    pub skip: SkipRule,
 }
 
 /// What a session finds in the two servers.
@@ -111,6 +114,7 @@ pub(super) struct Core {
     caches: Caches,
     routes: Routes,
     progress: Progress,
+    backlog: Backlog,
     waiters: Waiters,
     /// The latest plans, kept while some must wait for a removal to free their name.
     deferred: Option<Plans>,
@@ -155,6 +159,7 @@ impl Core {
             caches: Caches::new(start.caches.into_iter().map(resume), start.checkpoint.partial),
             routes: Routes::default(),
             progress: Progress::new(start.checkpoint, start.stream_from),
+            backlog: Backlog::new(&start.checkpoint),
             waiters: Waiters::default(),
             deferred: None,
             query_budget: QueryBudget::new(settings.max_query_load),

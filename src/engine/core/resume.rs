@@ -2,7 +2,8 @@
 //!
 //! Postgres is only ever told a position that Redis holds. So if the slot is not past the checkpoint, and the history
 //! is the same, nothing was lost and the stream resumes there. Anything else is a gap: every cache gets a full sync,
-//! and the stream starts at the present.
+//! and the stream starts at the present. A backlog that is skipped is a gap too, but the rows in Redis are then still right
+//! for an earlier moment, so the caches are only `behind` and nobody looks for damage.
 
 use pgwire_replication::Lsn;
 
@@ -21,6 +22,7 @@ pub(crate) struct Aftermath {
 pub(crate) enum Remedy {
     #[default]
     Resume,
+    SkipBacklog,
     SyncAll,
     NewSlot,
 }
@@ -31,6 +33,7 @@ impl Aftermath {
         let remedy = match error.scope {
             Scope::Slot => Remedy::NewSlot,
             Scope::Gap => Remedy::SyncAll,
+            Scope::Backlog => Remedy::SkipBacklog,
             _ => Remedy::Resume,
         };
         Self { remedy: self.remedy.max(remedy), redis_is_full: error.is("OOM") }
@@ -53,6 +56,10 @@ impl Present {
     pub fn resume(&self, state: &mut State) -> Result<Checkpoint, &'static str> {
         let resumed = self.resumable(state);
         let same_server = state.origin.as_ref() == Some(&self.origin);
+        if resumed.is_ok() && same_server && self.remedy == Remedy::SkipBacklog {
+            state.records.values_mut().for_each(|record| (record.behind, record.read_ahead) = (true, 0));
+            return Err("that is slower than a sync");
+        }
         for record in state.records.values_mut() {
             // A crash or a failover can lose commits that a query had already seen.
             let is_safe =
@@ -121,6 +128,7 @@ mod tests {
     fn only_what_may_have_been_lost_is_synced() {
         assert_eq!(after(|_| ()), (true, vec![false; 3]));
         assert_eq!(after(|present| present.origin.timeline = 2), (true, vec![false, true, true]));
+        assert_eq!(after(|present| present.remedy = Remedy::SkipBacklog), (false, vec![false; 3]));
         let gaps: [fn(&mut Present); 7] = [
             |present| present.confirmed = None,
             |present| present.confirmed = Some(Lsn(21)),

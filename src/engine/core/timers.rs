@@ -58,7 +58,7 @@ impl Core {
 
         if let Some(interval) = self.settings.audit_interval {
             let is_audit_due = |cache: &Cache, interval| {
-                let is_coming = cache.plan().is_none() || cache.syncs.is_thorough_pending();
+                let is_coming = cache.plan().is_none() || cache.syncs.will_seek_strays();
                 !is_coming && cache.record.audited_at.is_some_and(|last| has_passed(interval, last))
             };
             if self.caches.all.values().any(|cache| is_audit_due(cache, interval)) {

@@ -69,7 +69,8 @@ impl Daemon {
             let on_open = |context: &Arc<Context>| *self.context.lock() = Arc::downgrade(context);
             let Err(error) = session::run(&self.host, aftermath, &is_slot_new, on_open).await else { return Ok(()) };
             let was_streaming = self.host.is_in(&Phase::Streaming);
-            let may_pass = error.is_interruption() || matches!(error.scope, Scope::Busy | Scope::Gap | Scope::Slot);
+            let may_pass = error.is_interruption()
+                || matches!(error.scope, Scope::Busy | Scope::Backlog | Scope::Gap | Scope::Slot);
             if self.host.stop.is_cancelled() {
                 return Ok(());
             } else if !self.host.has_connected() && !may_pass {

@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::effects::RunningJob;
 use super::context::{Context, Event};
+use super::core::backlog::SkipRule;
 use super::core::demand::DemandLimits;
 use super::core::protocol::{Caller, Effect, Input};
 use super::core::{Core, Settings, Start};
@@ -53,6 +54,7 @@ impl Driver {
         let (config, clock) = (&context.config, Clock::start());
         let settings = Settings {
             demand: DemandLimits::USUAL,
+            skip: SkipRule::USUAL,
             keys: config.keys.clone(),
             audit_interval: config.audit_interval,
             max_exec_size: config.max_exec_size,

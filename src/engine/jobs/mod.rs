@@ -10,6 +10,7 @@ pub(super) mod reread;
 pub(super) mod statuses;
 pub(super) mod survey;
 pub(super) mod sync;
+mod writers;
 
 use std::panic::AssertUnwindSafe;
 

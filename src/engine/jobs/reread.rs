@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use pgwire_replication::Lsn;
 
 use super::meter::Meter;
+use super::writers::OpenWriters;
 use super::{beneath, catching_panics, naming_lock_holder};
 use crate::collect::{Collector, UNREADABLE};
 use crate::engine::context::Context;
@@ -19,13 +20,15 @@ use crate::error::{Error, Result, Scope};
 use crate::plan::KeyedQuery;
 use crate::postgres::control::Writers;
 use crate::postgres::pool::Worker;
-use crate::postgres::read::{Moment, Results, Statement, value};
+use crate::postgres::read::{Moment, Results, Statement, not_visible_yet, value};
 use crate::store::{Row, Rows};
 
 /// How many ids or link values go into one query.
 pub(super) const IDS_PER_QUERY: usize = 2000;
 /// Where each query does the same work again, more ids than this are left to a full sync.
 const MAX_SHARING_IDS: usize = 10 * IDS_PER_QUERY;
+/// After this long a re-read says what it waits for, and is tried again.
+const MAX_WAIT_FOR_COMMITS: Duration = Duration::from_secs(3);
 
 pub(super) struct Reread<'a> {
     context: &'a Context,
@@ -46,14 +49,12 @@ pub(crate) async fn run(context: Arc<Context>, order: RereadOrder, meter: Meter)
 
 /// See [`RereadOrder::awaits_commits`].
 async fn await_commits(context: &Context, order: &RereadOrder) -> Result<()> {
-    let (tables, started) = (Vec::from_iter(order.plan.sources.iter().map(|it| it.table)), Instant::now());
-    let mut writers = context.control.writers(&tables, Writers::Committing, Duration::ZERO).await?;
-    let mut rest = Duration::from_millis(2);
-    while !writers.is_empty() {
-        tokio::time::sleep(rest).await;
-        rest = (rest * 2).min(Duration::from_millis(500));
-        let still = context.control.writers(&tables, Writers::Committing, started.elapsed()).await?;
-        writers.retain(|writer| still.contains(writer));
+    let mut writers = OpenWriters::find(&context.control, &order.plan, Writers::Committing).await?;
+    while !writers.xids.is_empty() {
+        if writers.since.elapsed() > MAX_WAIT_FOR_COMMITS {
+            return Err(not_visible_yet());
+        }
+        writers.rest().await?;
     }
     Ok(())
 }

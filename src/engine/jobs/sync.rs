@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::meter::Meter;
+use super::writers::OpenWriters;
 use super::{catching_panics, naming_lock_holder, ranking, survey};
 use crate::collect::{Collector, DeadIds};
 use crate::engine::context::{Context, abandoned};
@@ -67,7 +68,7 @@ impl<'a> Sync<'a> {
         if !order.delay.is_zero() {
             sleep(order.delay).await;
         }
-        let is_surveyed = order.thorough && !self.forgets_present();
+        let is_surveyed = order.seeks_strays && !self.forgets_present();
         let has_strays = if is_surveyed { Some(survey::request(context, &order.space).await?) } else { None };
         if let Some(which) = order.await_writers {
             self.await_writers(which).await?;
@@ -116,27 +117,24 @@ impl<'a> Sync<'a> {
     }
 
     async fn await_writers(&self, which: Writers) -> Result<()> {
-        let tables: Vec<_> = self.order.plan.sources.iter().map(|source| source.table).collect();
-        if tables.is_empty() {
+        if self.order.plan.sources.is_empty() {
             return Ok(());
         }
-        let (mut writers, started) =
-            (self.context.control.writers(&tables, which, Duration::ZERO).await?, Instant::now());
-        let mut reported = 0;
-        for round in 0.. {
+        let mut writers = OpenWriters::find(&self.context.control, &self.order.plan, which).await?;
+        let (mut reported, mut has_warned) = (0, false);
+        loop {
+            let (xids, waited) = (&writers.xids, writers.since.elapsed());
             // Most end within a moment, and are not worth a word.
-            if round >= 6 && std::mem::replace(&mut reported, writers.len()) != writers.len() {
-                let names = locks::name_transactions(self.context.control.client(), &writers).await?;
+            if waited > Duration::from_millis(100) && std::mem::replace(&mut reported, xids.len()) != xids.len() {
+                let names = locks::name_transactions(self.context.control.client(), xids).await?;
                 self.report(SyncReport::Writers(names.map(|names| format!("{names} to end")))).await?;
             }
-            if writers.is_empty() {
+            if xids.is_empty() {
                 break;
-            } else if round == 15 {
-                tracing::warn!(cache = %self.order.space.id, xids = ?writers, "the sync waits for open transactions that wrote to its tables");
+            } else if waited > Duration::from_secs(4) && !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!(cache = %self.order.space.id, ?xids, "the sync waits for open transactions that wrote to its tables");
             }
-            sleep(Duration::from_millis(2 << round.min(8))).await;
-            let still = self.context.control.writers(&tables, which, started.elapsed()).await?;
-            writers.retain(|writer| still.contains(writer));
+            writers.rest().await?;
         }
         self.context.control.reload_publications().await
     }

@@ -8,7 +8,7 @@ use pgwire_replication::Lsn;
 
 use super::{restore, sampler};
 use crate::engine::context::Context;
-use crate::engine::core::resume::{Aftermath, Present};
+use crate::engine::core::resume::{Aftermath, Present, Remedy};
 use crate::engine::core::{Start, StoredCache};
 use crate::engine::driver::Driver;
 use crate::engine::planning::Planner;
@@ -59,6 +59,11 @@ pub(super) async fn connect(
         Err(reason) => {
             if !state.records.is_empty() {
                 tracing::warn!("cannot resume, as {reason}; every cache gets a full sync");
+            }
+            // Postgres would still read all of a skipped backlog. A new slot spares it that, but waits for open transactions.
+            if after.remedy == Remedy::SkipBacklog && control.open_transactions_end_soon().await? {
+                slot::remove(control.client(), &config.slot).await?;
+                working_slot(context, &mut stream, is_slot_new).await?;
             }
             // Past whatever caused the gap, also if that commit was not flushed yet.
             Checkpoint {

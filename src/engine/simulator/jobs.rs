@@ -203,7 +203,7 @@ impl Sync {
                 Phase::Scanning(id + 1)
             }
             (Phase::Scanning(_), _) => {
-                if self.order.thorough && redis.keys(&self.job.cache).has_stray {
+                if self.order.seeks_strays && redis.keys(&self.job.cache).has_stray {
                     self.collector.delete_unseen([&text_of(STRAY)]);
                 }
                 return Ok(self.last_report());

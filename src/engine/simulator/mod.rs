@@ -69,6 +69,7 @@ const SITUATIONS: &[&str] = &[
     "a removal",
     "a row that passes the gate",
     "a row that stays behind the gate",
+    "a skipped backlog",
     "a steady load",
     "a step back of the clock",
     "a step forward of the clock",

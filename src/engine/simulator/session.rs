@@ -124,13 +124,14 @@ impl World {
         self.go_on(handled);
     }
 
-    /// Only a history that has changed under it can make the core fail.
+    /// Only a history that has changed under it, or a backlog, can make the core end its session.
     pub fn go_on(&mut self, handled: Result<()>) {
         match handled {
             Ok(()) => self.poll(),
             Err(error) => {
                 trace!(self, "the session fails: {error}");
-                assert_eq!(error.scope, Scope::Gap, "{error}");
+                assert!(matches!(error.scope, Scope::Gap | Scope::Backlog), "{error}");
+                self.met.extend((error.scope == Scope::Backlog).then_some("a skipped backlog"));
                 self.aftermath = self.aftermath.and(&error);
                 self.end_session();
             }

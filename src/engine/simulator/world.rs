@@ -14,6 +14,7 @@ use super::redis::Redis;
 use super::registry::Registry;
 use super::session::{Session, Wait};
 use crate::engine::core::Settings;
+use crate::engine::core::backlog::SkipRule;
 use crate::engine::core::demand::DemandLimits;
 use crate::engine::core::memory::Refusal;
 use crate::engine::core::protocol::Input;
@@ -97,6 +98,10 @@ impl World {
             event_overhead: random.bool().then_some(0),
             max_queued_ids: if random.u8(..4) == 0 { 2 } else { MAX_IDS },
             demand: DemandLimits::USUAL,
+            skip: match random.u8(..4) {
+                0 => SkipRule { messages: 2, share: 0.0, replay: Duration::from_micros(12), times_sync: 0.0 },
+                _ => SkipRule::USUAL,
+            },
         };
         let mut queries = Vec::from_iter((0..random.u8(1..5)).map(|_| random.usize(..REGISTRABLE_COUNT)));
         if random.bool() {

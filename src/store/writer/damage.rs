@@ -20,7 +20,7 @@ use crate::error::Result;
 use crate::remote::MAX_ASKED_ID_BYTES;
 use crate::store::cache_id::CacheId;
 use crate::store::connection::link::{Link, parse};
-use crate::store::keys::{FAMILIES, Keys};
+use crate::store::keys::{FAMILIES, Keys, LISTS};
 use crate::store::{Evicts, Reader, Record, Space};
 
 const TWIN_PAUSE: Duration = Duration::from_secs(300);
@@ -71,7 +71,7 @@ impl Damage {
     /// Asks for reports on `link`. Says whether the server allows it.
     pub async fn track(&self, link: &Link, keys: &Keys) -> Result<bool> {
         let families = FAMILIES.map(|family| format!("{}{family}", keys.prefix));
-        let own = ["links:", "rows:", "keys:", "present:"].map(|name| keys.own(name));
+        let own = LISTS.into_iter().chain(["links:"]).map(|name| keys.own(name));
         // On a cluster `WATCH` cannot cover the global key.
         let global = keys.global.clone().filter(|_| link.cluster.is_some());
         let mut starts = Vec::from_iter(families.into_iter().chain(own).chain(global).chain(self.templates().heads()));
@@ -121,8 +121,7 @@ impl Damage {
                 self.0.lock().global_touched = true;
             }
             let field = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(&keys.own("")));
-            let whose =
-                |field| ["rows:", "keys:", "present:"].into_iter().find_map(|kind| str::strip_prefix(field, kind));
+            let whose = |field| LISTS.into_iter().find_map(|kind| str::strip_prefix(field, kind));
             let hash = field.and_then(|field| CacheId::from_field(whose(field).unwrap_or(field)));
             self.0.lock().suspect(key);
             let is_row = key.starts_with(keys.rows().as_bytes());

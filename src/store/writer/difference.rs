@@ -1,17 +1,13 @@
-//! What a change really changes in Redis, and the commands for that.
-
-use redis::cmd;
+//! What a change really changes in Redis.
 
 use super::entries::EntryWrites;
 use super::events::Events;
 use super::names::NameWrites;
-use super::present;
+use super::old_rows::{OldRows, rows_after};
 use super::templates::Templates;
 use crate::error::Result;
-use crate::store::Space;
-use crate::store::batch::{Change, Milestone, Scrutiny, Written};
-use crate::store::connection::transaction::Transaction;
-use crate::store::reader::{PAGE, Reader};
+use crate::store::batch::{Change, Milestone, Scrutiny};
+use crate::store::reader::Reader;
 use crate::store::rows::{Op, Row, Rows};
 
 /// A change, less what Redis already holds.
@@ -23,9 +19,9 @@ pub(super) struct Difference<'a> {
     pub names: NameWrites<'a>,
     /// For a snapshot event: the count, and the rows if they are few.
     pub snapshot: Option<(u64, Option<Rows>)>,
-    mended: u64,
+    pub mended: u64,
     /// Keys of sets and hashes that someone has, or may have, given a TTL.
-    persist: Vec<Vec<u8>>,
+    pub persist: Vec<Vec<u8>>,
 }
 
 impl<'a> Difference<'a> {
@@ -52,7 +48,7 @@ impl<'a> Difference<'a> {
             |wanted: &dyn Fn(&Row) -> bool| change.rows.iter().filter(wanted).map(|row| row.id).collect::<Vec<_>>();
         let (compared, looked_up, named) =
             (ids(&compares), ids(&looks_up), if space.has_names { ids(&|_| true) } else { Vec::new() });
-        let mut held = OldRows { change, reader, ids: &compared, page: Vec::new().into_iter(), largest: None };
+        let mut held = OldRows::new(change, reader, &compared);
         let checked =
             if change.scrutiny == Scrutiny::CheckExpiry && !space.id.is_link_map() { &compared[..] } else { &[] };
         let ((), indexed, listed, expiring) = tokio::try_join!(
@@ -105,154 +101,8 @@ impl<'a> Difference<'a> {
             persist.extend(entries.sets().map(<[u8]>::to_vec));
         }
         if change.scrutiny != Scrutiny::Trust && change.milestone.is_some() {
-            let listings = Vec::from_iter(space.listings().into_iter().chain([space.names.clone().into()]));
-            persist.extend(reader.expiring(&listings, Vec::clone).await?.into_iter().cloned());
+            persist.extend(reader.expiring(&space.lists(), Vec::clone).await?.into_iter().cloned());
         }
         Ok(Self { change, rows, entries, names, snapshot, mended, persist })
     }
-
-    /// The commands for its rows, index entries and dead letters.
-    pub async fn write(&self, transaction: &mut Transaction<'_>) -> Result<Written> {
-        let mut written = Written { rows: self.rows.len() as u64, bytes: 0, mended: self.mended };
-        let Change { space, dead_letters, milestone, .. } = self.change;
-        let mut scratch = Vec::new();
-        self.names.write(space, transaction).await?;
-        let [listed, forgotten] = present::list_commands(self.change);
-        let is_staged = !listed.is_empty();
-        for command in listed {
-            transaction.push_typed(space.present.as_bytes(), command).await?;
-        }
-        if is_staged {
-            transaction.end_stage();
-        }
-        let is_set_in_bulk = space.has_copies || !space.is_on_demand;
-        for (exists, on_keys, on_fields, on_index) in
-            [(true, "MSET", "HSET", "SADD"), (false, "UNLINK", "HDEL", "SREM")]
-        {
-            let mut rows = self.rows.iter();
-            loop {
-                let mut values = space.row_command(on_keys, on_fields);
-                let mut index = cmd(on_index).arg(&space.index).take();
-                let (mut count, mut keys, mut bytes) = (0, 0, 0);
-                while count < PAGE && bytes < 1 << 16 {
-                    let Some((row, _)) = rows.find(|(row, _)| row.exists() == exists) else { break };
-                    if exists && is_set_in_bulk || !exists && space.may_delete_by_id(row.id) {
-                        space.push_key(&mut values, row.id, &mut scratch);
-                        values.arg(exists.then_some(row.json));
-                        keys += 1;
-                    }
-                    index.arg(row.id);
-                    (count, bytes) = (count + 1, bytes + row.json.len());
-                }
-                if count == 0 {
-                    break;
-                }
-                written.bytes += bytes as u64;
-                if keys > 0 {
-                    transaction.push_typed(space.json_hash().unwrap_or_default().as_bytes(), values).await?;
-                }
-                if !space.is_id_list_a_hash() {
-                    transaction.push_typed(space.index.as_bytes(), index).await?;
-                }
-            }
-        }
-        for &(row, _) in self.rows.iter().take_while(|_| space.has_copies || space.is_on_demand) {
-            let commands = match (row.exists(), space.is_on_demand) {
-                (true, true) => present::row_commands(self.change, row),
-                _ if space.has_copies => space.key_commands(row, space.ttl_milliseconds()),
-                _ => Vec::new(),
-            };
-            for command in commands {
-                transaction.push(command).await?;
-            }
-        }
-        for command in forgotten {
-            transaction.push_typed(space.present.as_bytes(), command).await?;
-        }
-        if self.change.scrutiny != Scrutiny::Trust && milestone.is_some() && space.stem.is_some() {
-            // What an earlier fill or format has left.
-            let other_list = if space.is_on_demand { &space.index } else { &space.present };
-            let copies = (!space.has_copies).then_some(&space.copies);
-            transaction.push(cmd("UNLINK").arg(other_list).arg(copies).take()).await?;
-        }
-        for key in &self.persist {
-            transaction.push(cmd("PERSIST").arg(key).take()).await?;
-        }
-        self.entries.write(transaction).await?;
-        for (id, reason) in dead_letters {
-            let verb = if reason.is_some() { "HSET" } else { "HDEL" };
-            transaction
-                .push_typed(
-                    space.dead_letters.as_bytes(),
-                    cmd(verb).arg(&space.dead_letters).arg(id).arg(reason).take(),
-                )
-                .await?;
-        }
-        if self.change.is_drop() {
-            transaction
-                .push(
-                    cmd("UNLINK")
-                        .arg(&[&space.index, &space.dead_letters, &space.copies, &space.names, &space.present])
-                        .take(),
-                )
-                .await?;
-        }
-        Ok(written)
-    }
-}
-
-/// What Redis holds of some rows, fetched in pages. Nothing says beforehand how large a deleted row was.
-struct OldRows<'a> {
-    change: &'a Change,
-    reader: &'a Reader,
-    ids: &'a [&'a [u8]],
-    page: std::vec::IntoIter<Option<Vec<u8>>>,
-    /// The largest so far.
-    largest: Option<usize>,
-}
-
-impl OldRows<'_> {
-    async fn fetch(&mut self) -> Result<()> {
-        let Change { space, rows, scrutiny, .. } = self.change;
-        let count = match self.largest {
-            _ if self.ids.is_empty() => return Ok(()),
-            None if space.model.is_some() && rows.iter().any(|row| !row.exists()) => 16,
-            None => 4 * PAGE,
-            Some(largest) => ((4 << 20) / (largest + 1)).clamp(1, 4 * PAGE),
-        };
-        let ids;
-        (ids, self.ids) = self.ids.split_at(count.min(self.ids.len()));
-        let mut page = self.reader.rows_of_size(space, ids, rows.bytes() + self.largest.unwrap_or(0)).await?;
-        // The format or the TTL may just have changed, and with it the place of the rows' JSON.
-        if *scrutiny == Scrutiny::Rewrite && page.contains(&None) {
-            let elsewhere = Space { has_copies: !space.has_copies, ..Space::clone(space) };
-            let others = self.reader.rows_of_size(&elsewhere, ids, rows.bytes()).await?;
-            page = page.into_iter().zip(others).map(|(here, there)| here.or(there)).collect();
-        }
-        self.largest = page.iter().flatten().map(Vec::len).chain(self.largest).max().or(Some(0));
-        self.page = page.into_iter();
-        Ok(())
-    }
-
-    async fn next(&mut self) -> Result<Option<Vec<u8>>> {
-        if self.page.len() == 0 {
-            self.fetch().await?;
-        }
-        Ok(self.page.next().flatten())
-    }
-}
-
-/// All of a cache's rows once `change` is written, unless they take more than `most_bytes`.
-async fn rows_after(change: &Change, reader: &Reader, most_bytes: usize) -> Result<Option<Rows>> {
-    let (mut rows, mut bytes) = (Rows::default(), 0);
-    let load = reader.each_row(&change.space, |row| {
-        if change.rows.get(row.id).is_none() {
-            rows.put(row);
-            bytes += row.json.len();
-        }
-        bytes <= most_bytes
-    });
-    load.await?;
-    change.rows.iter().for_each(|row| rows.put(row));
-    Ok((bytes <= most_bytes).then_some(rows))
 }

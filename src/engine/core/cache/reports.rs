@@ -149,10 +149,10 @@ impl Cache {
         let record = &mut self.record;
         (record.filled, record.skipped, record.missing_memory, self.shortage) = (true, synced.skipped, None, None);
         (record.snapshot_at, record.synced_at) = (Some(snapshot_at), now.unix);
-        if request.is_thorough {
+        if request.seeks_strays {
             record.audited_at = Some(now.unix);
         }
-        record.full_syncs += 1;
+        (record.full_syncs, record.sync_micros) = (record.full_syncs + 1, Some(self.syncs.took.as_micros() as u64));
         let (cache, rows, took) = (&self.space.id, synced.count, self.syncs.took);
         if cause.is_routine() {
             tracing::debug!(%cache, rows, ?took, cause = cause.name(), "synced");

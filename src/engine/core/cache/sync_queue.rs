@@ -47,8 +47,10 @@ impl Cause {
 pub(crate) struct Request {
     /// The gravest of them.
     pub cause: Cause,
-    /// One of them is an audit or a repair, so it also looks for stray keys and checks those of read models.
+    /// One of them is an audit or a repair, so it also checks the keys of read models, and their expiry.
     pub is_thorough: bool,
+    /// Redis may have keys of the cache that its index lacks. Only a walk through the whole database finds those.
+    pub seeks_strays: bool,
     /// Just before the oldest change that only this sync will bring.
     since: Option<Point>,
     /// When the oldest such change was made, of those whose time is known.
@@ -58,13 +60,15 @@ pub(crate) struct Request {
 impl Request {
     fn new(cause: Cause, since: Option<Point>) -> Self {
         let oldest_commit = since.map(|since| since.as_of).filter(|&time| time > 0);
-        Self { cause, is_thorough: cause.is_repair() || cause == Cause::Audit, since, oldest_commit }
+        let is_thorough = cause.is_repair() || cause == Cause::Audit;
+        Self { cause, is_thorough, seeks_strays: is_thorough, since, oldest_commit }
     }
 
     fn merge(self, other: Option<Self>) -> Self {
         other.map_or(self, |other| Self {
             cause: self.cause.max(other.cause),
             is_thorough: self.is_thorough || other.is_thorough,
+            seeks_strays: self.seeks_strays || other.seeks_strays,
             since: Point::earliest(self.since, other.since),
             oldest_commit: self.oldest_commit.into_iter().chain(other.oldest_commit).min(),
         })
@@ -73,7 +77,7 @@ impl Request {
     /// Whether a sync that was started for this does all that `other` needs, if its snapshot is still to come. Not so
     /// for a repair: the search for stray keys starts before the snapshot.
     fn serves(self, other: Self) -> bool {
-        self.cause >= other.cause && self.is_thorough >= other.is_thorough && !other.cause.is_repair()
+        self.cause >= other.cause && self.seeks_strays >= other.seeks_strays && !other.cause.is_repair()
     }
 }
 
@@ -125,10 +129,10 @@ pub(crate) struct SyncQueue {
 }
 
 impl SyncQueue {
-    /// The cache needs a sync before all else, and earlier ones say nothing about it.
+    /// The cache needs a sync before all else, and earlier ones say nothing about its rows. That alone leaves no stray keys.
     pub fn start_over(&mut self) {
         self.restart();
-        let wanted = Some(Request::new(Cause::Plan, None));
+        let wanted = Some(Request { seeks_strays: self.will_seek_strays(), ..Request::new(Cause::Plan, None) });
         *self = Self { wanted, must_await_writers: true, dismissed: self.dismissed, ..Self::default() };
     }
 
@@ -196,8 +200,8 @@ impl SyncQueue {
         !cause.is_repair() || self.failures > 0
     }
 
-    pub fn is_thorough_pending(&self) -> bool {
-        self.pending().is_some_and(|request| request.is_thorough)
+    pub fn will_seek_strays(&self) -> bool {
+        self.pending().is_some_and(|request| request.seeks_strays)
     }
 
     /// `None` from the need for a sync that is more than routine until that sync's last rows are in Redis.

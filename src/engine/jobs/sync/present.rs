@@ -43,7 +43,7 @@ impl<'a> Sync<'a> {
             self.invalidate_all().await?;
         }
         // A repair trusts no earlier survey: Redis may have evicted the list since, and left its rows unaccounted for.
-        let has_strays = if let Some(has_strays) = has_strays { has_strays.await? } else { self.order.thorough };
+        let has_strays = if let Some(has_strays) = has_strays { has_strays.await? } else { self.order.seeks_strays };
         let mut keys = reader.cache_keys(if has_strays { std::slice::from_ref(space) } else { &[] });
         while let Some(page) = keys.next().await? {
             for found in page {

@@ -47,7 +47,7 @@ impl Walker<'_> {
             Walk::Strays | Walk::Done => {
                 let ids = keys.rows.keys().map(|&id| query.id_text(id)).chain(keys.has_stray.then(|| text_of(STRAY)));
                 let strays = ids.filter(|id| list.get(id).is_none_or(|listing| listing.answer != Answer::Row));
-                (Walk::Done, order.thorough.then(|| SyncReport::Unwanted(strays.collect())))
+                (Walk::Done, order.seeks_strays.then(|| SyncReport::Unwanted(strays.collect())))
             }
         })
     }

@@ -70,8 +70,12 @@ impl Collector<'_> {
         let Some((on_demand, query)) = plan.on_demand.as_ref().zip(plan.reread.as_ref()) else { return Ok(()) };
         let [valid, _] = worker.sort_out(ids.to_vec(), plan, on_demand).await?;
         let mut results = worker.execute_here(&Statement::new(&query.sql, query.arguments(&valid)), patience).await?;
+        let (asked, mut id) = (HashSet::<_>::from_iter(ids), Vec::new());
         while let Some(row) = results.next().await? {
-            self.add(|column| read::value(&row, column));
+            // An id that is spelt otherwise finds an equal one's row, which its own page brings too.
+            if self.shape.id(|column| read::value(&row, column), &mut id).is_ok() && asked.contains(&id) {
+                self.add(|column| read::value(&row, column));
+            }
             if let Some(rows) = self.full_chunk() {
                 on_chunk(rows, self.count).await?;
             }

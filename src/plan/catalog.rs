@@ -49,6 +49,8 @@ pub struct Catalog {
     pub equalities: Vec<Equality>,
     /// Every object that the query may depend on, directly or through another.
     pub dependencies: Vec<Dependency>,
+    /// One of those is a domain whose collation takes different texts for equal.
+    pub has_loose_domain: bool,
     /// The settings of the session that all this was read in.
     pub settings: Settings,
     /// A hash of the marks that were read along with it.
@@ -192,6 +194,8 @@ pub struct Routine {
     pub min_arguments: usize,
     /// `None` if it is variadic.
     pub max_arguments: Option<usize>,
+    /// An argument that is left out gets a value such as `now()`, whatever the function itself is declared to be.
+    pub has_unsettled_default: bool,
     /// Its first argument can be a row, so it can be called as `row.name`.
     pub takes_row: bool,
     /// It is no aggregate or window function, and returns no set.

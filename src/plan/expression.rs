@@ -4,7 +4,7 @@ use postgres_protocol::escape::escape_literal;
 use postgres_types::Type as BuiltIn;
 use sqlparser::ast::{
     BinaryOperator, CaseWhen, DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, InTarget,
-    UnaryOperator, Value,
+    TypedString, UnaryOperator, Value,
 };
 
 use super::catalog::Class;
@@ -101,6 +101,13 @@ impl Scope<'_> {
                 };
             }
             Expr::Value(constant) => return literal(&constant.value),
+            // The domain would hand its collation on to all that is made of the value.
+            Expr::Cast { data_type: DataType::Custom(..), .. }
+            | Expr::TypedString(TypedString { data_type: DataType::Custom(..), .. })
+                if self.catalog.has_loose_domain =>
+            {
+                return None;
+            }
             Expr::TypedString(typed) => return cast(literal(&typed.value.value)?, &typed.data_type),
             Expr::Interval(interval) if matches!(*interval.value, Expr::Value(_)) => {
                 let sql = expr.to_string();
@@ -185,6 +192,7 @@ impl Scope<'_> {
             let class = arguments.first()?.class.filter(|&class| arguments.iter().all(|it| it.class == Some(class)));
             return CHOOSERS.contains(&name.as_str()).then(|| Call::lenient(sql, arguments, class));
         } else if routines.is_empty()
+            || self.catalog.has_loose_domain && !routines.iter().all(|routine| routine.built_in)
             || !routines.iter().all(|it| it.is_scalar && guard::is_settled(it, Some(arguments.len())))
         {
             return None;

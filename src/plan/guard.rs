@@ -3,11 +3,11 @@
 //! Which relations a query reads, and whether it writes or locks, is Postgres's own word. What it calls comes from
 //! [`calls`]. A read-only transaction stands behind all of it.
 
-use super::calls;
 use super::catalog::{Catalog, FIRST_USER_OID, Routine, RoutineKind, Table, Volatility};
 use super::syntax::{CLOCK_FUNCTIONS, CLOCK_KEYWORDS, is_keyword};
 use super::text::Text;
 use super::tokens::string_value;
+use super::{calls, zones};
 
 /// Built-in `STABLE` functions that depend only on settings that walcache fixes. A name that ends in `*` is a stem.
 const SETTLED: &[&str] = &[
@@ -85,6 +85,9 @@ pub fn check(texts: &[&Text], catalog: &Catalog) -> Result<Findings, String> {
         }
         findings.has_time_literal |= text.tokens.iter().filter_map(string_value).any(is_time_literal);
     }
+    if zones::may_move_time_of_day(texts, catalog) {
+        findings.unobserved.push("may move a time of day to another zone, whose offset depends on today's date".into());
+    }
     Ok(findings)
 }
 
@@ -106,12 +109,16 @@ pub fn is_settled(routine: &Routine, arguments: Option<usize>) -> bool {
     match routine.volatility {
         // Postgres 14 marks one of its overloads VOLATILE.
         _ if routine.built_in && name == "timezone" => true,
-        Volatility::Immutable => true,
+        Volatility::Immutable => !takes_unsettled_default(routine, arguments),
         Volatility::Stable => {
             routine.built_in && (SETTLED.iter().any(matches) || name == "age" && arguments == Some(2))
         }
         Volatility::Volatile => false,
     }
+}
+
+fn takes_unsettled_default(routine: &Routine, arguments: Option<usize>) -> bool {
+    routine.has_unsettled_default && arguments.is_none_or(|given| Some(given) != routine.max_arguments)
 }
 
 impl Findings {
@@ -149,6 +156,7 @@ impl Findings {
             _ if routine.built_in && CLOCK_FUNCTIONS.contains(&name.as_str()) => {
                 self.clock.push("reads the clock".into())
             }
+            Volatility::Immutable => self.unobserved.push(format!("leaves {name} a default that is not IMMUTABLE")),
             _ => self.unobserved.push(format!("calls {name}, which is not IMMUTABLE")),
         }
         Ok(())

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::catalog::{Catalog, Origin};
+use super::catalog::{Catalog, Column, Origin, Table};
 use super::links::Links;
+use super::term::Term;
 use super::trace::key_term;
 use super::{Plan, Registration, fingerprint};
 
@@ -11,33 +12,47 @@ use super::{Plan, Registration, fingerprint};
 pub struct IdColumn {
     /// In the result.
     pub(super) name: String,
-    /// The table's column that it shows, with the name there, if it is a plain one.
-    origin: Option<(Origin, String)>,
+    /// The table's column that it shows, if it is a plain one.
+    origin: Option<Source>,
+    /// Otherwise those that it is computed from, as far as they are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    inputs: Vec<Source>,
+}
+
+/// A table's column, with its name there.
+type Source = (Origin, String);
+
+/// A column stays the same when it is renamed, and so does one of the same name in a table that replaces its own.
+fn is_same(((table, number), name): &Source, ((other_table, other_number), other_name): &Source) -> bool {
+    if table == other_table { number == other_number } else { name == other_name }
 }
 
 impl IdColumn {
     /// Postgres's own word on the origin stops at a view, and `links` see through it.
     pub(super) fn at(position: usize, links: Option<&Links<'_>>, catalog: &Catalog) -> Self {
-        let linked = links.and_then(|links| {
-            let term = key_term(links, position, catalog);
-            let table = links.occurrences[term.column()?.occurrence].table;
-            Some((table, table.column(&term.column()?.name)?))
+        let source = |table: &Table, column: &Column| ((table.oid, column.number), column.name.clone());
+        let term = links.map(|links| key_term(links, position, catalog));
+        let linked = term.iter().flat_map(Term::columns).filter_map(|column| {
+            let table = links?.occurrences[column.occurrence].table;
+            Some(source(table, table.column(&column.name)?))
         });
+        let mut inputs = Vec::from_iter(linked);
         let reported = || {
             let (oid, number) = (*catalog.origins.get(position)?)?;
             let table = catalog.tables.get(&oid)?;
-            Some((table, table.columns.iter().find(|column| column.number == number)?))
+            Some(source(table, table.columns.iter().find(|column| column.number == number)?))
         };
-        let origin = linked.or_else(reported).map(|(table, column)| ((table.oid, column.number), column.name.clone()));
-        Self { name: catalog.output[position].0.clone(), origin }
+        let origin = inputs.pop_if(|_| term.as_ref().is_some_and(|term| term.column().is_some())).or_else(reported);
+        Self { name: catalog.output[position].0.clone(), origin, inputs }
     }
 
-    /// A column stays the same when it is renamed, and so does one of the same name in a table that replaces its own.
     fn is(&self, other: &Self) -> bool {
+        // With more or fewer of them, a view has gained or lost a branch, which leaves the other ids as they are.
+        let has_inputs = self.inputs.len() != other.inputs.len()
+            || other.inputs.iter().all(|theirs| self.inputs.iter().any(|own| is_same(own, theirs)));
         match (&self.origin, &other.origin) {
-            (Some(((table, number), _)), Some(((same, other), _))) if table == same => number == other,
-            (Some((_, name)), Some((_, other))) => name == other,
-            _ => self.name == other.name,
+            (Some(own), Some(theirs)) => is_same(own, theirs) && has_inputs,
+            _ => self.name == other.name && has_inputs,
         }
     }
 

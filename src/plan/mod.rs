@@ -50,6 +50,7 @@ pub mod top;
 mod trace;
 mod used_columns;
 mod visit;
+mod zones;
 
 use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};

@@ -31,7 +31,8 @@ pub struct OnDemand {
 
 /// A query for the rows of one table that lie beneath some ids. It takes the ids as a read does, and gives one value: a
 /// JSON array that has for each id its parts and the identities of those rows, column by column, or NULL for them if they
-/// are too many.
+/// are too many. It reads only so many rows for each id that it is given. Where those may not be all that some id needs, its
+/// value is JSON's `null`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Beneath {
     pub sql: String,
@@ -134,11 +135,14 @@ impl OnDemand {
         let block = format!(
             "DECLARE given record; refused bigint[] := '{{}}';
              BEGIN
+                 PERFORM {};
                  FOR given IN SELECT * FROM unnest({}) WITH ORDINALITY ids({}, number) LOOP
                      BEGIN PERFORM {}; EXCEPTION WHEN others THEN refused := refused || given.number; END;
                  END LOOP;
                  PERFORM set_config('walcache.refused', refused::text, true);
              END",
+            // A type that has been renamed must fail the read, and not every id.
+            each(&|part| format!("NULL::{}", self.id_parts[part].1)),
             each(&|part| format!("{}::text[]", arrays[part])),
             each(&|part| format!("p{part}")),
             each(&|part| format!("convert_from(decode(given.p{part}, 'base64'), 'UTF8')::{}", self.id_parts[part].1)),

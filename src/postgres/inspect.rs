@@ -33,6 +33,12 @@ const ROUTINES: &str = "
         'volatility', greatest(provolatile::text, (SELECT max(part.provolatile::text) FROM pg_aggregate a, pg_proc part
                                                    WHERE a.aggfnoid = p.oid AND p.oid >= 16384 AND part.oid IN (aggtransfn, aggfinalfn))),
         'min_arguments', CASE WHEN prokind = 'a' THEN 0 ELSE pronargs - pronargdefaults END,
+        -- The parse tree of its defaults names the functions that they call.
+        'has_unsettled_default', p.oid >= 16384 AND proargdefaults IS NOT NULL AND (
+            proargdefaults::text ~ '[{](SQLVALUEFUNCTION|COERCEVIAIO)' OR EXISTS (
+                SELECT FROM regexp_matches(proargdefaults::text, 'funcid ([0-9]+)', 'g') found
+                JOIN pg_proc called ON called.oid = found[1]::oid
+                WHERE called.provolatile <> 'i' OR called.oid >= 16384 AND called.pronargdefaults > 0)),
         'is_scalar', prokind = 'f' AND NOT proretset, 'is_strict', proisstrict,
         'max_arguments', CASE WHEN provariadic = 0 THEN pronargs END,
         'takes_row', coalesce(p.oid >= 16384 AND (SELECT typtype IN ('c', 'p') FROM pg_type WHERE oid = proargtypes[0]), false))::text
@@ -56,6 +62,9 @@ const EQUALITIES: &str = "
     WHERE oprname IN ('=', '<>') AND o.oid >= 16384 AND (visible OR oprname = '=' AND EXISTS (
         SELECT FROM pg_rewrite r JOIN pg_depend ON classid = r.tableoid AND objid = r.oid
         WHERE ev_class = ANY($1) AND refclassid = o.tableoid AND refobjid = o.oid))";
+
+const LOOSE_DOMAINS: &str = "
+    SELECT FROM pg_type t JOIN pg_collation c ON c.oid = typcollation WHERE t.oid = ANY($1) AND NOT collisdeterministic";
 
 // A partition that is being detached has already left its parent's rows, also if the statement was cancelled.
 const TABLES: &str = "
@@ -206,6 +215,7 @@ async fn catalog(worker: &Worker, query: &str, table: Oid, via_root: bool) -> Re
             let has_using = |view: &&Table| view.definition.as_ref().is_some_and(|sql| sql.contains(" USING ("));
             let joining: Vec<_> = catalog.tables_read().filter(has_using).map(|view| view.oid).collect();
             catalog.equalities = describe(worker, EQUALITIES, &joining).await?;
+            catalog.has_loose_domain = !worker.ask(LOOSE_DOMAINS, &[&objects]).await?.is_empty();
             catalog.state = plan::fingerprint(&marks);
             catalog.settings = worker.settings().await?;
             for (oid, managed) in storage::managed(worker, &objects).await? {

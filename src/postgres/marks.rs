@@ -47,7 +47,12 @@ const RELATIONS_AND_TYPES: &str = "
             CASE WHEN c.relrowsecurity THEN c.relowner END,
             CASE WHEN c.relkind = 'v' THEN concat(c.relowner, c.reloptions,
                 (SELECT rolsuper OR rolbypassrls FROM pg_roles WHERE oid = c.relowner)) END,
-            ARRAY(SELECT xmin::text FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno)),
+            ARRAY(SELECT xmin::text FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),
+            -- While a key was away, the stream may have had two rows with one id. A constraint outlasts a REINDEX.
+            ARRAY(SELECT min(coalesce((SELECT min(oid) FROM pg_constraint WHERE conrelid = c.oid
+                                         AND conindid = indexrelid AND contype IN ('p', 'u')), indexrelid))
+                  FROM pg_index WHERE indrelid = c.oid AND indisunique AND indisvalid AND indimmediate
+                    AND indpred IS NULL AND indexprs IS NULL GROUP BY indkey::text, indisreplident ORDER BY 1)),
         c.relfilenode, ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = c.oid AND indisvalid ORDER BY 1)
     FROM pg_class c WHERE c.oid = ANY($1)
     UNION ALL

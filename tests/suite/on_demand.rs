@@ -260,3 +260,56 @@ fn ids_and_identities_of_several_columns_find_the_rows_beneath() {
     }
     assert_eq!(world.redis.keys("walcache:links"), Vec::<String>::new());
 }
+
+#[test]
+fn a_type_that_was_just_renamed_does_not_make_its_ids_invalid() {
+    let world = World::new();
+    let schema =
+        "CREATE TYPE size AS ENUM ('s', 'm'); CREATE TABLE box (id size PRIMARY KEY); INSERT INTO box VALUES ('s')";
+    let _daemon = world.mirror(schema, &[]);
+    world.register_with("box", &[ON_DEMAND]);
+    let asker = Asker::new(&world);
+    for round in 0..3 {
+        world.cli(&["wait"]).succeeds("");
+        world.sql(["ALTER TYPE size RENAME TO other", "ALTER TYPE other RENAME TO size"][round % 2]);
+        assert_ne!(asker.get("box", "s"), Ok(None));
+    }
+}
+
+#[test]
+fn other_spellings_of_present_ids_are_no_duplicates_to_the_audit() {
+    let world = World::new().with("WALCACHE_AUDIT_INTERVAL", "1s");
+    let schema = "CREATE TABLE rate (id numeric PRIMARY KEY); INSERT INTO rate SELECT generate_series(1, 1000)";
+    let _daemon = world.mirror(schema, &[]);
+    world.register_with("rate", &[ON_DEMAND]);
+    world.cli(&["wait"]).succeeds("");
+    for end in ["", ".0", ".00"] {
+        let ids = Vec::from_iter((1..=1000).map(|id| format!("{id}{end}")));
+        Asker::new(&world).fetch("rate", &Vec::from_iter(ids.iter().map(String::as_str)), &[]).unwrap();
+    }
+    world.has_synced("rate", world.full_syncs("rate") + 2);
+    assert_eq!(world.listings("rate").values().filter(|answer| **answer == '+').count(), 1000);
+}
+
+#[test]
+fn an_id_with_very_many_rows_beneath_it_costs_no_scan_of_them_and_leaves_the_others_exact() {
+    let world = counting_world();
+    let schema = "CREATE TABLE post (id int PRIMARY KEY); INSERT INTO post VALUES (1), (2), (3);
+        CREATE TABLE reply (id int PRIMARY KEY, post int); CREATE INDEX ON reply (post, id);
+        INSERT INTO reply SELECT n, 1 FROM generate_series(1, 200000) n;
+        INSERT INTO reply SELECT -n, n FROM generate_series(2, 50000) n; ANALYZE";
+    let _daemon = world.mirror(schema, &[]);
+    let latest = Oracle::new("latest", "SELECT id, (SELECT max(id) FROM reply WHERE post = post.id) FROM post");
+    world.register_oracle("post", &latest, &[ON_DEMAND]);
+    world.cli(&["wait"]).succeeds("");
+    world.sql("SELECT pg_stat_statements_reset()");
+    Asker::new(&world).fetch("latest", &["1", "2"], &[]).unwrap();
+    world.postgres.confirms(
+        "SELECT sum(shared_blks_hit + shared_blks_read) < 300 FROM pg_stat_statements WHERE query ~ 'beneath'",
+    );
+    for gone in [-2, 200_000] {
+        world.sql(&format!("DELETE FROM reply WHERE id = {gone}"));
+        world.cli(&["wait"]).succeeds("");
+        assert_eq!(latest.compare_present(&world), Ok(vec!["3".to_owned()]));
+    }
+}

@@ -11,12 +11,14 @@ use crate::postgres::read::Results;
 /// The parts of an id, and each column of the rows' identities unless the rows are too many.
 type Answer = (Vec<String>, Option<Vec<Vec<String>>>);
 
-/// The next rows of `results` are those of `queries`.
-pub(super) async fn take(results: &mut Results, queries: &[Beneath]) -> Result<RowsBeneath> {
+/// The next rows of `results` are those of `queries`. `None` if they must be asked for fewer ids at once.
+pub(super) async fn take(results: &mut Results, queries: &[Beneath]) -> Result<Option<RowsBeneath>> {
     let mut all = HashMap::<_, Vec<_>>::new();
     for &Beneath { table, .. } in queries {
         let json = answer(results).await?.unwrap_or_else(|| "[]".into());
-        for (parts, columns) in serde_json::from_str::<Vec<Answer>>(&json).map_err(Error::cache)? {
+        let answers: Option<Vec<Answer>> = serde_json::from_str(&json).map_err(Error::cache)?;
+        let Some(answers) = answers else { return Ok(None) };
+        for (parts, columns) in answers {
             let rows = all.entry(id::of_texts(parts.iter())).or_default();
             let Some(columns) = columns else {
                 rows.push(Beneath::any_row(table));
@@ -33,5 +35,5 @@ pub(super) async fn take(results: &mut Results, queries: &[Beneath]) -> Result<R
         rows.dedup();
         (id, rows.into())
     };
-    Ok(all.into_iter().map(sorted).collect())
+    Ok(Some(all.into_iter().map(sorted).collect()))
 }

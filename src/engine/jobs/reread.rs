@@ -38,6 +38,14 @@ pub(super) struct Reread<'a> {
     pub instants: Mutex<Instants>,
 }
 
+/// How the read of some ids has ended.
+enum Read {
+    Reported,
+    /// Some of them have so many rows beneath them that those of the others were not all read.
+    TooMuchBeneath,
+    OfNoUse,
+}
+
 pub(crate) async fn run(context: Arc<Context>, order: RereadOrder, meter: Meter) {
     let mut took = Duration::ZERO;
     let outcome =
@@ -148,20 +156,7 @@ impl<'a> Reread<'a> {
         gone.iter().for_each(|id| last.put(Row::deleted(id)));
         while let Some(ids) = stack.pop() {
             let further = (stack.is_empty() && failed == 0).then_some(&mut last);
-            let read = async {
-                let (queries, arguments) = (on_demand.map_or(&[][..], |it| &it.beneath), query.arguments(ids));
-                let statements = queries.iter().map(|it| &it.sql).chain([&query.sql]);
-                let statements = Vec::from_iter(statements.map(|sql| {
-                    let statement = Statement::new(sql, arguments.clone());
-                    if on_demand.is_some() { statement.for_ids(ids.len()) } else { statement }
-                }));
-                let (moment, mut results) = self.execute(worker, &statements).await?;
-                if !queries.is_empty() {
-                    self.report(RereadReport::Beneath(beneath::take(&mut results, queries).await?)).await?;
-                }
-                self.report_results(results, &moment, ids, further).await
-            };
-            match read.await {
+            match self.read(worker, query, ids, further).await {
                 // One row's data is at fault: halve until it is alone.
                 Err(error) if error.scope == Scope::Row && self.server.is_primary() => {
                     worker.end().await?;
@@ -176,8 +171,10 @@ impl<'a> Reread<'a> {
                         _ => stack.extend(ids.chunks(ids.len().div_ceil(2))),
                     }
                 }
-                Ok(true) => {}
-                outcome => return outcome,
+                Ok(Read::Reported) => {}
+                Ok(Read::TooMuchBeneath) => stack.extend(ids.chunks(ids.len().div_ceil(32))),
+                Ok(Read::OfNoUse) => return Ok(false),
+                Err(error) => return Err(error),
             }
         }
         if last.weight() > 0 {
@@ -185,6 +182,31 @@ impl<'a> Reread<'a> {
             self.report_rows(last, lsn).await?;
         }
         Ok(true)
+    }
+
+    /// Reads `ids` in one snapshot, and reports the `further` rows with them.
+    async fn read(
+        &self,
+        worker: &mut Worker,
+        query: &KeyedQuery,
+        ids: &[Vec<u8>],
+        further: Option<&mut Rows>,
+    ) -> Result<Read> {
+        let on_demand = self.order.plan.on_demand.as_ref();
+        let (queries, arguments) = (on_demand.map_or(&[][..], |it| &it.beneath), query.arguments(ids));
+        let statements = queries.iter().map(|it| &it.sql).chain([&query.sql]);
+        let statements = Vec::from_iter(statements.map(|sql| {
+            let statement = Statement::new(sql, arguments.clone());
+            if on_demand.is_some() { statement.for_ids(ids.len()) } else { statement }
+        }));
+        let (moment, mut results) = self.execute(worker, &statements).await?;
+        if !queries.is_empty() {
+            let Some(rows) = beneath::take(&mut results, queries).await? else {
+                return results.discard().await.map(|()| Read::TooMuchBeneath);
+            };
+            self.report(RereadReport::Beneath(rows)).await?;
+        }
+        Ok(if self.report_results(results, &moment, ids, further).await? { Read::Reported } else { Read::OfNoUse })
     }
 
     /// Reports the `results` for `ids`, and the `further` rows with them. Says whether they can be used.

@@ -118,7 +118,7 @@ fn output(select: &Select, order_by: Option<&OrderBy>, scope: &Scope<'_>) -> (Co
     let mut partitions = partitions(select, order_by, scope, &columns);
     let keys = match &select.group_by {
         GroupByExpr::Expressions(exprs, modifiers) if modifiers.is_empty() && !exprs.iter().any(is_grouping_set) => {
-            Some(exprs.iter().flat_map(|expr| [scope.term(expr), by_output(expr, &columns, scope)]).collect::<Vec<_>>())
+            Some(exprs.iter().map(|expr| group_key(expr, &columns, scope)).collect::<Vec<_>>())
         }
         _ => None,
     };
@@ -182,6 +182,14 @@ fn selected(select: &Select, scope: &Scope<'_>) -> Columns {
 
 fn is_name(expr: &Expr) -> bool {
     matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_))
+}
+
+/// In `GROUP BY`, a bare name means an input column first.
+fn group_key(expr: &Expr, output: &Columns, scope: &Scope<'_>) -> Term {
+    match unnested(expr) {
+        Expr::Identifier(name) if scope.own.columns.find(&ident(name)).is_some() => scope.term(expr),
+        _ => by_output(expr, output, scope),
+    }
 }
 
 /// What `expr` is where a number or a bare name means an output column first.

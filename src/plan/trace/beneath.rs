@@ -17,13 +17,16 @@ impl Tracer<'_> {
         let paths = routes.flat_map(|route| &route.paths).map(|path| self.rows_beneath(path, identity));
         let paths = paths.collect::<Option<indexmap::IndexSet<_>>>()?;
         let list = |count: usize, sql: fn(usize) -> String| Vec::from_iter((0..count).map(sql)).join(", ");
+        let ids = format!("$1::{}[]", self.catalog.comparison_type(*self.key_types.first()?));
+        let limit = format!("{} * cardinality({ids})", Beneath::MAX_ROWS + 1);
         // Plain columns sort and aggregate in half the time that an array for each row would take.
         Some(format!(
-            "SELECT json_agg(json_build_array(ARRAY[{id}], keys)) FROM (SELECT {id}, CASE WHEN count(*) <= {} THEN \
-             ARRAY[{}] END AS keys FROM ({}) pairs({id}, {}) GROUP BY {id}) beneath",
+            "SELECT CASE WHEN cardinality({ids}) > 1 AND sum(count) >= {limit} THEN 'null' ELSE \
+             json_agg(json_build_array(ARRAY[{id}], keys)) END FROM (SELECT {id}, count(*), CASE WHEN count(*) <= {} THEN \
+             ARRAY[{}] END AS keys FROM ({} LIMIT {limit}) pairs({id}, {}) GROUP BY {id}) beneath",
             Beneath::MAX_ROWS,
             list(identity.len(), |part| format!("array_agg(k{part})")),
-            Vec::from_iter(paths).join(" UNION "),
+            Vec::from_iter(paths).join(" UNION ALL "),
             list(identity.len(), |part| format!("k{part}")),
             id = list(self.key_types.len(), |part| format!("i{part}")),
         ))

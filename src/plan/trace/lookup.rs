@@ -139,6 +139,19 @@ impl Tracer<'_> {
         format!("SELECT {} FROM {from} WHERE {}", list(typed), all(guards.chain(is_there)))
     }
 
+    /// The distinct ids of all of `queries`, up to one more than are worth reading.
+    pub(super) fn distinct(&self, queries: impl IntoIterator<Item = String>) -> String {
+        let queries = indexmap::IndexSet::<_>::from_iter(queries.into_iter().map(|sql| format!("({sql})")));
+        // An id whose spelling has changed is equal to its old one, and has another key.
+        let is_bytewise = self.key_types.iter().all(|oid| self.catalog.class_of_type(*oid).is_bytewise());
+        let by_text = if is_bytewise { "" } else { " ON (ROW(ids.*)::text COLLATE \"C\")" };
+        format!(
+            "SELECT DISTINCT{by_text} * FROM ({}) ids LIMIT {}",
+            Vec::from_iter(queries).join(" UNION ALL "),
+            MAX_IDS + 1
+        )
+    }
+
     /// The SQL of `links` between a row of the relation `near` and one of `far`, which an index is to find.
     pub(super) fn all_hold(&self, links: &[Match], near: &str, far: &str) -> String {
         all(links.iter().flat_map(|link| {
@@ -184,12 +197,6 @@ impl Tracer<'_> {
 pub(super) fn is_null(term: &Term, alias: &str) -> String {
     let only_column = Inverse::of(term).filter(Inverse::is_null_with_column).map(|it| it.column.sql(alias));
     format!("{} IS NULL", only_column.unwrap_or_else(|| term.sql(alias)))
-}
-
-/// The distinct rows of all of `queries`, up to one more than are worth reading.
-pub(super) fn distinct(queries: impl IntoIterator<Item = String>) -> String {
-    let queries = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(queries.into_iter().map(|sql| format!("({sql})"))));
-    format!("SELECT DISTINCT * FROM ({}) ids LIMIT {}", queries.join(" UNION ALL "), MAX_IDS + 1)
 }
 
 pub(super) fn select_list(columns: &LinkColumns, alias: &str) -> String {

@@ -150,7 +150,7 @@ impl<'a> Tracer<'a> {
     fn lead(&self, paths: &[&Path]) -> Lead {
         let (row, mut recent) = (self.columns(&paths[0][0]), Vec::new());
         let along = |path: &&Path| self.ids_along(path, self.given_rows(&row, 0), Some(&mut recent));
-        let sql = lookup::distinct(paths.iter().map(along));
+        let sql = self.distinct(paths.iter().map(along));
         let takes_null = |path: &&Path| {
             let leg = &path[0];
             let is_strict = |way: &Way| match way {

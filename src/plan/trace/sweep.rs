@@ -1,6 +1,6 @@
 //! Writes the queries that find the rows which the clock has changed, and when it will next change one.
 
-use super::lookup::{all, distinct, select_list};
+use super::lookup::{all, select_list};
 use super::paths::hops;
 use super::{Lead, Tracer};
 use crate::plan::catalog::{Class, Table};
@@ -66,7 +66,7 @@ impl<'a> Tracer<'a> {
         }
         let labels = indexmap::IndexSet::<_>::from_iter(moments.iter().map(|it| self.label([&it.term].into_iter())));
         Some(Sweep {
-            ids: distinct(ids),
+            ids: self.distinct(ids),
             next: format!(
                 "SELECT least(NULL::numeric{})",
                 String::from_iter(next.iter().map(|sql| format!(", ({sql})")))

@@ -67,3 +67,12 @@ fn so_is_another_column_behind_a_view() {
     world.sql("CREATE OR REPLACE VIEW offer AS SELECT code AS id, name FROM coupon");
     keeps_its_rows_in_error(&world, "the id is code and no longer id");
 }
+
+#[test]
+fn so_is_another_column_inside_a_computed_id() {
+    let world = World::new();
+    let _daemon = world.mirror(COUPON, &[]);
+    world.settles(&world.cache("coupon", "coupon", "SELECT id + 0 AS id, name FROM coupon"));
+    world.sql("ALTER TABLE coupon RENAME id TO old_id; ALTER TABLE coupon RENAME code TO id");
+    keeps_its_rows_in_error(&world, "another column named id");
+}

@@ -45,7 +45,7 @@ pub struct Settings {
     #[arg(long, global = true, env = "REDIS_URL", hide_env_values = true, value_name = "URL")]
     #[arg(default_value = LOCAL_REDIS)]
     pub redis_url: String,
-    /// Put before every key, with a colon
+    /// Put before every key but the global one, with a colon
     #[arg(long, global = true, env = "CACHE_PREFIX")]
     pub prefix: Option<String>,
     /// The replication slot [default: walcache_DATABASE, or walcache_DATABASE_PREFIX]

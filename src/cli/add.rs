@@ -82,7 +82,7 @@ struct Row {
     /// Let row keys expire unless a healthy walcache renews them
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     ttl_seconds: Option<u32>,
-    /// How stale the cache may be while its freshness key exists [default: 5000]
+    /// How stale the cache may be while its freshness key exists [default: 5000, or what its timer needs]
     #[arg(long, value_name = "MS", value_parser = positive)]
     max_staleness_ms: Option<u32>,
     /// A name that points at the last filled cache that has it

@@ -14,9 +14,9 @@ pub struct IdColumn {
     pub(super) name: String,
     /// The table's column that it shows, if it is a plain one.
     origin: Option<Source>,
-    /// Otherwise those that it is computed from, as far as they are known.
+    /// Otherwise those that it is computed from, in each branch of a union, as far as they are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    inputs: Vec<Source>,
+    branches: Vec<Vec<Source>>,
 }
 
 /// A table's column, with its name there.
@@ -32,28 +32,39 @@ impl IdColumn {
     pub(super) fn at(position: usize, links: Option<&Links<'_>>, catalog: &Catalog) -> Self {
         let source = |table: &Table, column: &Column| ((table.oid, column.number), column.name.clone());
         let term = links.map(|links| key_term(links, position, catalog));
-        let linked = term.iter().flat_map(Term::columns).filter_map(|column| {
-            let table = links?.occurrences[column.occurrence].table;
-            Some(source(table, table.column(&column.name)?))
-        });
-        let mut inputs = Vec::from_iter(linked);
+        let inputs = |term: &Term| {
+            let linked = term.columns().into_iter().filter_map(|column| {
+                let table = links?.occurrences[column.occurrence].table;
+                Some(source(table, table.column(&column.name)?))
+            });
+            Vec::from_iter(linked)
+        };
+        let plain = term.as_ref().filter(|term| term.column().is_some()).and_then(|term| inputs(term).pop());
+        let cases = Term::cases(term.as_slice()).filter(|_| plain.is_none()).into_iter().flatten();
+        let branches =
+            cases.flat_map(|(_, terms)| terms).map(|term| inputs(&term)).filter(|it| !it.is_empty()).collect();
         let reported = || {
             let (oid, number) = (*catalog.origins.get(position)?)?;
             let table = catalog.tables.get(&oid)?;
             Some(source(table, table.columns.iter().find(|column| column.number == number)?))
         };
-        let origin = inputs.pop_if(|_| term.as_ref().is_some_and(|term| term.column().is_some())).or_else(reported);
-        Self { name: catalog.output[position].0.clone(), origin, inputs }
+        Self { name: catalog.output[position].0.clone(), origin: plain.or_else(reported), branches }
     }
 
     fn is(&self, other: &Self) -> bool {
-        // With more or fewer of them, a view has gained or lost a branch, which leaves the other ids as they are.
-        let has_inputs = self.inputs.len() != other.inputs.len()
-            || other.inputs.iter().all(|theirs| self.inputs.iter().any(|own| is_same(own, theirs)));
+        // A view may gain or lose a branch, which leaves the other ids as they are.
+        let has_inputs = self.has_branches_of(other) || other.has_branches_of(self);
         match (&self.origin, &other.origin) {
             (Some(own), Some(theirs)) => is_same(own, theirs) && has_inputs,
             _ => self.name == other.name && has_inputs,
         }
+    }
+
+    fn has_branches_of(&self, other: &Self) -> bool {
+        let are_same = |own: &Vec<Source>, theirs: &Vec<Source>| {
+            own.len() == theirs.len() && own.iter().zip(theirs).all(|(own, theirs)| is_same(own, theirs))
+        };
+        other.branches.iter().all(|theirs| self.branches.iter().any(|own| are_same(own, theirs)))
     }
 
     fn label(&self) -> &str {

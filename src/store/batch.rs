@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cache_id::CacheId;
 use super::listing::Listed;
 use super::modelled::StaleEntry;
-use super::rows::Rows;
+use super::rows::{Op, Rows};
 use super::space::Space;
 use super::state::{Checkpoint, Record, Refusals};
 use crate::position::Point;
@@ -104,6 +104,11 @@ impl Batch {
 }
 
 impl Change {
+    /// Whether it writes or deletes the key of `id`, whatever Redis holds.
+    pub fn rewrites(&self, id: &[u8]) -> bool {
+        self.rows.get(id).is_some_and(|row| row.op != Op::Offer || self.scrutiny == Scrutiny::Rewrite)
+    }
+
     pub fn is_drop(&self) -> bool {
         matches!(self.milestone, Some(Milestone::Dropped))
     }

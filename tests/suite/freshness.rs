@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::fixtures::{GATE, MACHINE, machine};
+use crate::fixtures::{GATE, LINE, MACHINE, machine};
 use crate::support::{Commands, Oracle, Signal, World, equal, eventually, holds};
 
 fn lease(world: &World, cache: &str) -> Option<Value> {
@@ -78,4 +78,17 @@ fn it_holds_between_two_refreshes_and_lapses_when_one_is_overdue_or_with_the_dae
     held(&world, "often");
     daemon.kill();
     lapses(&world, "seldom");
+}
+
+#[test]
+fn rows_that_expired_while_it_was_stopped_are_back_before_a_wait_ends() {
+    let world = World::new();
+    let daemon = world.mirror(LINE, &[]);
+    world.register_with("line", &[("ttl_seconds", "600")]);
+    world.cli(&["wait"]).succeeds("");
+    daemon.terminate();
+    world.redis.run(&["PEXPIRE", "config.line.1", "0"]);
+    let _daemon = world.run();
+    world.cli(&["wait"]).succeeds("");
+    assert_eq!(world.row("line", "1").unwrap()["name"], "north");
 }

@@ -1,11 +1,12 @@
 //! What tests take from the machine: ports, folders, settings and programs.
 
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::process::Command;
 use std::str::FromStr;
 
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 /// A loopback TCP port that stays ours while its server is down.
@@ -30,7 +31,10 @@ impl Port {
     fn claim(below: u16, offsets: &[u16]) -> Self {
         let lock = |number| {
             let lock = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
-            TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
+            // It must not listen: a child that another thread is starting has a copy for a moment, and would keep the port.
+            let probe = Socket::new(Domain::IPV4, Type::STREAM, None).ok()?;
+            probe.set_reuse_address(true).ok()?;
+            probe.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, number)).into()).ok()?;
             Some(lock)
         };
         let claim = |number: u16| {

@@ -61,7 +61,10 @@ pub(super) async fn connect(
                 tracing::warn!("cannot resume, as {reason}; every cache gets a full sync");
             }
             // Postgres would still read all of a skipped backlog. A new slot spares it that, but waits for open transactions.
-            if after.remedy == Remedy::SkipBacklog && control.open_transactions_end_soon().await? {
+            if confirmed.is_some()
+                && after.remedy == Remedy::SkipBacklog
+                && control.open_transactions_end_soon().await?
+            {
                 slot::remove(control.client(), &config.slot).await?;
                 working_slot(context, &mut stream, is_slot_new).await?;
             }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use pgwire_replication::Lsn;
 
 use super::clock::ALWAYS;
+use super::describe::describe_batch;
 use super::meanings::Meaning;
 use super::on_demand::keys::APPLICATION;
 use super::postgres::Postgres;
@@ -50,7 +51,7 @@ pub fn check_size(batch: &Batch, settings: &Settings, has_tree: bool) {
     };
     let is_one_change =
         batch.changes.iter().all(|it| it.rows.iter().count() <= 2 && it.doomed.len() <= most_doomed(it));
-    assert!(size <= settings.max_exec_size || is_one_change, "an EXEC holds {size} bytes");
+    assert!(size <= settings.max_exec_size || is_one_change, "an EXEC holds {size} bytes: {}", describe_batch(batch));
 }
 
 impl Checker {

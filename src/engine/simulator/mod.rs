@@ -39,6 +39,7 @@ mod world;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use self::world::{World, trace};
 
@@ -101,11 +102,14 @@ fn run(seed: u64, is_traced: bool) -> (World, bool) {
     (world, false)
 }
 
-/// Gives how many of the runs have met each situation, or the first seed that fails.
-fn run_all(seeds: Range<u64>, step: usize) -> Result<BTreeMap<&'static str, u64>, u64> {
+/// Gives how many of the runs have met each situation, or the first seed that fails. It stops once any thread `has_failed`.
+fn run_all(seeds: Range<u64>, step: usize, has_failed: &AtomicBool) -> Result<BTreeMap<&'static str, u64>, u64> {
     let mut met = BTreeMap::new();
-    for seed in seeds.step_by(step) {
-        let (world, true) = run(seed, false) else { return Err(seed) };
+    for seed in seeds.step_by(step).take_while(|_| !has_failed.load(Relaxed)) {
+        let (world, true) = run(seed, false) else {
+            has_failed.store(true, Relaxed);
+            return Err(seed);
+        };
         world.met.into_iter().for_each(|situation| *met.entry(situation).or_default() += 1);
     }
     Ok(met)
@@ -116,8 +120,9 @@ fn run_all(seeds: Range<u64>, step: usize) -> Result<BTreeMap<&'static str, u64>
 fn whatever_is_vouched_for_is_right() {
     let (first, count) = (setting("WALCACHE_TEST_SEED", 1), setting("WALCACHE_SIMULATED_SEEDS", 1000));
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let has_failed = &AtomicBool::new(false);
     let outcomes: Vec<_> = std::thread::scope(|scope| {
-        let spawn = |offset| scope.spawn(move || run_all(first + offset as u64..first + count, threads));
+        let spawn = |offset| scope.spawn(move || run_all(first + offset as u64..first + count, threads, has_failed));
         Vec::from_iter((0..threads).map(spawn)).into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     if let Some(seed) = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).min() {
@@ -138,4 +143,10 @@ fn a_seed_always_takes_the_same_course() {
     for seed in 0..10 {
         assert_eq!(run(seed, true).0.trace, run(seed, true).0.trace, "seed {seed}");
     }
+}
+
+/// It met a retry of a dead letter that invalidated a key, which the batch had not weighed.
+#[test]
+fn a_seed_that_takes_half_a_million_runs_to_reach_passes() {
+    assert!(run(486_918, false).1);
 }

@@ -98,7 +98,7 @@ impl World {
             event_overhead: random.bool().then_some(0),
             max_queued_ids: if random.u8(..4) == 0 { 2 } else { MAX_IDS },
             demand: DemandLimits::USUAL,
-            skip: match random.u8(..4) {
+            skip: match seed / 2 % 4 {
                 0 => SkipRule { messages: 2, share: 0.0, replay: Duration::from_micros(12), times_sync: 0.0 },
                 _ => SkipRule::USUAL,
             },

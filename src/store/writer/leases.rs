@@ -9,7 +9,7 @@ use super::damage::Damage;
 use super::events::Events;
 use crate::error::Result;
 use crate::position::{Point, now_micros};
-use crate::store::batch::{Batch, Freshness, Lease};
+use crate::store::batch::{Batch, Change, Freshness, Lease};
 use crate::store::connection::link::Link;
 use crate::store::reader::Reader;
 use crate::store::reader::scan::Scan;
@@ -72,12 +72,19 @@ impl Leases {
     }
 
     /// Renews the rows whose turn it is. `link` is the writer's, so that tracking does not report it.
+    ///
+    /// Rows may have expired while nobody renewed them. So a cache's first round does not wait for the chores: it must find
+    /// that out before the lease vouches for the cache.
     pub async fn renew(&mut self, batch: &Batch, link: &Link, reader: &Reader, damage: &Damage) -> Result<()> {
-        let mut known = std::mem::take(&mut self.renewals);
+        let mut known = if batch.housekeeping { std::mem::take(&mut self.renewals) } else { HashMap::new() };
         for Lease { space, renews, .. } in &batch.leases {
             let Some(ttl) = space.model.as_ref().and_then(|model| model.ttl_seconds).filter(|_| *renews) else {
+                self.renewals.remove(&space.id);
                 continue;
             };
+            if self.renewals.contains_key(&space.id) {
+                continue;
+            }
             let first =
                 || Renewal { ids: reader.ids(space), last_round: Instant::now(), credit: 0.0, is_first_pass: true };
             let mut renewal = known.remove(&space.id).unwrap_or_else(first);
@@ -89,7 +96,8 @@ impl Leases {
             } else {
                 MAX_RENEWALS.min(renewal.credit + share * count as f64)
             };
-            if !renewal.advance(space, link, reader).await? {
+            let coming = batch.changes.iter().find(|change| change.space.id == space.id);
+            if !renewal.advance(space, coming, link, reader).await? {
                 damage.report(&space.id);
             }
             self.renewals.insert(space.id.clone(), renewal);
@@ -99,21 +107,22 @@ impl Leases {
 }
 
 impl Renewal {
-    /// Says whether all the rows were still there.
-    async fn advance(&mut self, space: &Space, link: &Link, reader: &Reader) -> Result<bool> {
+    /// Says whether all the rows were still there, but for those that the `coming` change writes anyway.
+    async fn advance(&mut self, space: &Space, coming: Option<&Change>, link: &Link, reader: &Reader) -> Result<bool> {
         let mut all_there = true;
         while self.credit > 0.0 {
-            let Some(ids) = self.ids.next().await? else {
+            let Some(mut ids) = self.ids.next().await? else {
                 self.ids = reader.ids(space);
                 self.credit = if std::mem::take(&mut self.is_first_pass) { 0.0 } else { self.credit };
                 break;
             };
+            self.credit -= ids.len() as f64;
+            ids.retain(|id| !coming.is_some_and(|change| change.rewrites(id)));
             let mut pipeline = redis::pipe();
             for key in reader.keys_of(space, &ids).await? {
                 pipeline.cmd("PEXPIRE").arg(key).arg(space.ttl_milliseconds());
             }
             all_there &= !link.send(&pipeline, 0).await?.contains(&Value::Int(0));
-            self.credit -= ids.len() as f64;
         }
         Ok(all_there)
     }

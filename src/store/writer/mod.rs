@@ -183,6 +183,7 @@ impl Writer {
         if batch.housekeeping {
             self.housekeeping(batch).await?;
         }
+        self.leases.renew(batch, &self.link, &self.reader, &self.damage).await?;
         self.memory.refuse_unless_room(batch, &self.link).await?;
         let mut outcome = Outcome::default();
         let draft = self.draft(batch).await?;
@@ -232,7 +233,6 @@ impl Writer {
     async fn housekeeping(&mut self, batch: &Batch) -> Result<()> {
         self.link.check_primary(&self.fence.state_key).await?;
         self.leases.read_clock(&self.link).await?;
-        self.leases.renew(batch, &self.link, &self.reader, &self.damage).await?;
         self.reader.touch_lists(batch.leases.iter().map(|lease| &*lease.space)).await?;
         // Every connection is used. One that was closed while idle has taken tracking with it, or fails every job.
         let (evicted, ()) = tokio::try_join!(evictions::count(&self.link), self.reader.link.ping())?;

@@ -76,3 +76,15 @@ fn so_is_another_column_inside_a_computed_id() {
     world.sql("ALTER TABLE coupon RENAME id TO old_id; ALTER TABLE coupon RENAME code TO id");
     keeps_its_rows_in_error(&world, "another column named id");
 }
+
+#[test]
+fn a_computed_id_may_gain_a_branch_but_not_a_column() {
+    let (world, view) = (World::new(), "CREATE OR REPLACE VIEW offer AS SELECT");
+    let _daemon = world.mirror(&format!("{COUPON} {view} id + 0 AS id, name FROM coupon"), &[]);
+    let offers = world.cache("offer", "coupon", "SELECT * FROM offer");
+    world.settles(&offers);
+    world.sql(&format!("{view} id + 0 AS id, name FROM coupon UNION ALL SELECT code + 10, name FROM coupon"));
+    world.settles(&offers);
+    world.sql(&format!("{view} id + code * 10 AS id, name FROM coupon"));
+    keeps_its_rows_in_error(&world, "another column named id");
+}

@@ -117,6 +117,10 @@ fn a_clock_that_the_query_does_not_name_puts_it_on_a_timer() {
         ("scaled(id)", false),
         ("opens AT TIME ZONE 'Europe/Berlin'", true),
         ("timezone('Europe/Berlin', opens + interval '1 hour')::text", true),
+        ("(opens + (ends - day)) AT TIME ZONE 'Europe/Berlin'", true),
+        ("(SELECT ends AT TIME ZONE 'Europe/Berlin' FROM (SELECT opens AS ends) renamed)", true),
+        ("opens AT TIME ZONE 'UTC'", false),
+        ("coalesce(ends - interval '1 day', day) AT TIME ZONE 'Europe/Berlin'", false),
         ("(day + opens) AT TIME ZONE 'Europe/Berlin'", false),
         ("(ends AT TIME ZONE 'Europe/Berlin')::time", false),
     ]) {

@@ -57,8 +57,8 @@ impl Cache {
     /// Its lease, if that is to be `renewed` or has come or gone since the last.
     pub fn cut_lease(&mut self, stream: Point, now: Now, renewed: bool) -> Option<Lease> {
         let lease = self.lease(stream, now);
-        let was_leased = std::mem::replace(&mut self.is_leased, lease.fresh.is_some());
-        (renewed || was_leased != self.is_leased).then_some(lease)
+        let before = std::mem::replace(&mut self.last_lease, (lease.fresh.is_some(), lease.renews));
+        (renewed || before != self.last_lease).then_some(lease)
     }
 
     fn record_health(&mut self, health: Health) {

@@ -96,8 +96,8 @@ pub(crate) struct Cache {
     pub record: Record,
     /// The record as the last batch of this session had it.
     last_cut: Option<Record>,
-    /// Its last lease named a commit that it shows.
-    is_leased: bool,
+    /// Whether its last lease named a commit that it shows, and whether it kept its rows from expiring.
+    last_lease: (bool, bool),
     /// It is listed for the next batch.
     pub dirty: bool,
 }
@@ -149,7 +149,7 @@ impl Cache {
             hole_bytes: 16 << 10,
             record,
             last_cut: None,
-            is_leased: false,
+            last_lease: (false, false),
             dirty: false,
         }
     }

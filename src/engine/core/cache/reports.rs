@@ -197,7 +197,9 @@ impl Cache {
         // More would be left to a sync, which leaves them out.
         let most = self.rereads.room().min(MAX_UNREADABLE / 2);
         for id in random.choose_multiple(self.dead_letters.by_kind().unreadable, most) {
-            self.queue(Target::Id(&id), stream);
+            if self.wants(&id) {
+                self.queue_wanted(Target::Id(&id), stream);
+            }
         }
     }
 }

@@ -19,7 +19,14 @@ impl Cache {
             }
             _ => true,
         };
-        if is_wanted && !self.syncs.cover(since) {
+        if is_wanted {
+            self.queue_wanted(target, since);
+        }
+    }
+
+    /// Unlike [`Self::queue`] it takes `target` for no change, so it invalidates nothing.
+    pub(super) fn queue_wanted(&mut self, target: Target<'_>, since: Point) {
+        if !self.syncs.cover(since) {
             self.rereads.add(target, since);
             if self.rereads.is_too_much() {
                 self.fall_back_to_sync(since);

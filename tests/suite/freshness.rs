@@ -88,6 +88,10 @@ fn rows_that_expired_while_it_was_stopped_are_back_before_a_wait_ends() {
     world.cli(&["wait"]).succeeds("");
     daemon.terminate();
     world.redis.run(&["PEXPIRE", "config.line.1", "0"]);
+    // The first chores come while the cache is too far behind to have its rows renewed.
+    world.sql("DO $$ BEGIN FOR n IN 1..3000 LOOP UPDATE line SET name = n WHERE id = 2; COMMIT; END LOOP; END $$");
+    let then = world.postgres.value("SELECT now()");
+    world.postgres.shows(&format!("now() > '{then}'::timestamptz + '5 s'"));
     let _daemon = world.run();
     world.cli(&["wait"]).succeeds("");
     assert_eq!(world.row("line", "1").unwrap()["name"], "north");

@@ -12,20 +12,15 @@ use super::{Plan, Registration, fingerprint};
 pub struct IdColumn {
     /// In the result.
     pub(super) name: String,
-    /// The table's column that it shows, if it is a plain one.
+    /// The column of a table or a view that it shows, if it is a plain one.
     origin: Option<Source>,
-    /// Otherwise those that it is computed from, in each branch of a union, as far as they are known.
+    /// The tables' columns that it is made of, in each branch of a union, as far as they are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     branches: Vec<Vec<Source>>,
 }
 
-/// A table's column, with its name there.
+/// A column, with its name.
 type Source = (Origin, String);
-
-/// A column stays the same when it is renamed, and so does one of the same name in a table that replaces its own.
-fn is_same(((table, number), name): &Source, ((other_table, other_number), other_name): &Source) -> bool {
-    if table == other_table { number == other_number } else { name == other_name }
-}
 
 impl IdColumn {
     /// Postgres's own word on the origin stops at a view, and `links` see through it.
@@ -40,31 +35,47 @@ impl IdColumn {
             Vec::from_iter(linked)
         };
         let plain = term.as_ref().filter(|term| term.column().is_some()).and_then(|term| inputs(term).pop());
-        let cases = Term::cases(term.as_slice()).filter(|_| plain.is_none()).into_iter().flatten();
-        let branches =
-            cases.flat_map(|(_, terms)| terms).map(|term| inputs(&term)).filter(|it| !it.is_empty()).collect();
         let reported = || {
             let (oid, number) = (*catalog.origins.get(position)?)?;
             let table = catalog.tables.get(&oid)?;
             Some(source(table, table.columns.iter().find(|column| column.number == number)?))
         };
+        let cases = Term::cases(term.as_slice()).into_iter().flatten().flat_map(|(_, terms)| terms);
+        let branches = cases.map(|term| inputs(&term)).filter(|columns| !columns.is_empty()).collect();
         Self { name: catalog.output[position].0.clone(), origin: plain.or_else(reported), branches }
     }
 
     fn is(&self, other: &Self) -> bool {
-        // A view may gain or lose a branch, which leaves the other ids as they are.
-        let has_inputs = self.has_branches_of(other) || other.has_branches_of(self);
         match (&self.origin, &other.origin) {
-            (Some(own), Some(theirs)) => is_same(own, theirs) && has_inputs,
-            _ => self.name == other.name && has_inputs,
+            // A view may gain or lose a branch, which leaves the other ids as they are.
+            _ if !self.branches.is_empty() && !other.branches.is_empty() => {
+                self.has_branches_of(other) || other.has_branches_of(self)
+            }
+            (Some(own), Some(theirs)) => self.is_same(own, other, theirs),
+            _ => self.name == other.name,
         }
     }
 
+    /// Whether each of those has its own match here.
     fn has_branches_of(&self, other: &Self) -> bool {
-        let are_same = |own: &Vec<Source>, theirs: &Vec<Source>| {
-            own.len() == theirs.len() && own.iter().zip(theirs).all(|(own, theirs)| is_same(own, theirs))
-        };
-        other.branches.iter().all(|theirs| self.branches.iter().any(|own| are_same(own, theirs)))
+        let mut left = Vec::from_iter(&self.branches);
+        other.branches.iter().all(|theirs| {
+            let is_match = |own: &&Vec<Source>| {
+                own.len() == theirs.len()
+                    && own.iter().zip(theirs).all(|(own, theirs)| self.is_same(own, other, theirs))
+            };
+            left.iter().position(is_match).map(|at| left.swap_remove(at)).is_some()
+        })
+    }
+
+    /// A column stays the same when it is renamed, and so does one of the same name in a table that replaces its own.
+    fn is_same(&self, ((table, number), name): &Source, other: &Self, theirs: &Source) -> bool {
+        let ((other_table, other_number), other_name) = theirs;
+        let reads = |id: &Self, table| id.branches.iter().flatten().any(|((own, _), _)| own == table);
+        match table == other_table {
+            true => number == other_number,
+            false => name == other_name && !reads(self, other_table) && !reads(other, table),
+        }
     }
 
     fn label(&self) -> &str {

@@ -96,3 +96,15 @@ fn rows_that_expired_while_it_was_stopped_are_back_before_a_wait_ends() {
     world.cli(&["wait"]).succeeds("");
     assert_eq!(world.row("line", "1").unwrap()["name"], "north");
 }
+
+#[test]
+fn rows_do_not_expire_while_a_live_cache_awaits_its_refresh() {
+    let world = World::new();
+    let _daemon = world.mirror(LINE, &[]);
+    let query = "SELECT id, (SELECT max(name) FROM line) FROM line";
+    world.register_with("line", &[("query_source", query), ("ttl_seconds", "2"), ("min_refresh_seconds", "600")]);
+    assert_eq!(world.full_syncs("line"), 1);
+    world.sql("UPDATE line SET name = 'new'");
+    world.streams_for("8 s", || ());
+    assert_eq!((world.full_syncs("line"), world.row("line", "1").unwrap()["max"].clone()), (1, "south".into()));
+}

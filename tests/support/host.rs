@@ -72,8 +72,13 @@ pub fn seed() -> u64 {
 pub fn optional_tool(name: &str) -> Option<Command> {
     let found = Command::new(name).arg("--version").output().is_ok_and(|output| output.status.success());
     if !found {
-        // Not `eprintln!`, which the test runner hides.
-        _ = writeln!(std::io::stderr(), "SKIPPED: a check that needs {name}, which is not installed");
+        skip(name);
     }
     found.then(|| Command::new(name))
+}
+
+/// Says that a check is left out for want of something.
+pub fn skip(needed: &str) {
+    // Not `eprintln!`, which the test runner hides.
+    _ = writeln!(std::io::stderr(), "SKIPPED: a check that needs {needed}, which is not installed");
 }

@@ -41,7 +41,7 @@ pub use self::browser::Browser;
 pub use self::commands::Commands;
 pub use self::demand::Asker;
 pub use self::events::{Event, Subscriber};
-pub use self::host::{Port, optional_tool, scratch_dir, seed, setting};
+pub use self::host::{Port, optional_tool, scratch_dir, seed, setting, skip};
 pub use self::http::Http;
 pub use self::models::Model;
 pub use self::monitor::Monitor;

@@ -88,3 +88,18 @@ fn a_computed_id_may_gain_a_branch_but_not_a_column() {
     world.sql(&format!("{view} id + code * 10 AS id, name FROM coupon"));
     keeps_its_rows_in_error(&world, "another column named id");
 }
+
+#[test]
+fn each_branch_keeps_its_own_columns() {
+    let (world, view) = (World::new(), "CREATE OR REPLACE VIEW offer AS SELECT");
+    let schema = format!("{COUPON} CREATE TABLE gift (id int PRIMARY KEY, code int); INSERT INTO gift VALUES (7, 8);");
+    let _daemon = world.mirror(&format!("{schema} {view} code AS id, name FROM coupon"), &[]);
+    let offers = world.cache("offer", "coupon", "SELECT * FROM offer");
+    let with_gifts = |id| format!("{view} code AS id, name FROM coupon UNION ALL SELECT {id}, 'gift' FROM gift");
+    world.settles(&offers);
+    world.follows(&offers, &with_gifts("code"));
+    for change in [with_gifts("id"), format!("{view} coalesce(id, 0) AS id, name FROM coupon")] {
+        world.sql(&change);
+        world.cli(&["wait"]).refuses(1, "keys would hold other rows");
+    }
+}

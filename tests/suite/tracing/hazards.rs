@@ -1,6 +1,6 @@
 //! Queries that are right as a whole, and that a lookup or a narrowed read could get wrong.
 
-use crate::support::World;
+use crate::support::{World, skip};
 
 const SCHEMA: &str = "
     CREATE TABLE label (id int PRIMARY KEY, name text); INSERT INTO label VALUES (1, 'a'), (2, 'b'), (3, 'c');
@@ -49,8 +49,7 @@ fn a_change_reaches_every_id_that_it_bears_on() {
 }
 
 /// Each cache has its mode, and shows each change by the time that `wait` ends.
-fn follow_in_modes(schema: &str, caches: &[(&str, &str)], changes: &[&str]) {
-    let world = World::new();
+fn follow_in_modes(world: &World, schema: &str, caches: &[(&str, &str)], changes: &[&str]) {
     let _daemon = world.mirror(schema, &[]);
     let oracles = Vec::from_iter(caches.iter().zip(0..).map(|((query, mode), n)| {
         let oracle = world.cache("login", &format!("q{n}"), query);
@@ -75,11 +74,15 @@ fn equal_ids_that_are_spelt_differently_leave_no_key_behind() {
     ];
     let respell = |code| format!("UPDATE login SET code = {code} WHERE n = 1");
     let changes = ["1.00", "1.000", "1", "1.0"].map(respell);
-    follow_in_modes(schema, &caches, &changes.each_ref().map(String::as_str));
+    follow_in_modes(&World::new(), schema, &caches, &changes.each_ref().map(String::as_str));
 }
 
 #[test]
 fn a_domain_that_ignores_case_is_not_taken_for_text() {
+    let world = World::new();
+    if world.postgres.value("SELECT count(*) FROM pg_collation WHERE collprovider = 'i'") == "0" {
+        return skip("a Postgres with ICU");
+    }
     let schema = "CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
                   CREATE DOMAIN loose_text AS text COLLATE loose;
                   CREATE TABLE login (id int PRIMARY KEY, name text); INSERT INTO login VALUES (1, 'bob')";
@@ -87,7 +90,7 @@ fn a_domain_that_ignores_case_is_not_taken_for_text() {
         ("SELECT name::loose_text AS id, count(*) FROM login GROUP BY 1", "refresh"),
         ("SELECT concat(name::loose_text, '!') AS id, count(*) FROM login GROUP BY 1", "refresh"),
     ];
-    follow_in_modes(schema, &caches, &["UPDATE login SET name = 'Bob'"]);
+    follow_in_modes(&world, schema, &caches, &["UPDATE login SET name = 'Bob'"]);
 }
 
 #[test]
@@ -101,7 +104,7 @@ fn rows_that_shared_an_id_while_their_key_was_away_are_not_lost() {
     let shift =
         "ALTER TABLE login REPLICA IDENTITY FULL, DROP CONSTRAINT login_pkey; UPDATE login SET id = id + 1, team = 4;
                  ALTER TABLE login ADD PRIMARY KEY (id), REPLICA IDENTITY DEFAULT";
-    follow_in_modes(schema, &caches, &[shift]);
+    follow_in_modes(&World::new(), schema, &caches, &[shift]);
 }
 
 #[test]

@@ -62,15 +62,18 @@ impl Cache {
     }
 
     pub(super) fn lease(&self, stream: Point, now: Now) -> Lease {
-        let fresh = match self.health(stream, now) {
-            Health::Follows { shows, awaits } if !shows.lsn.is_zero() => {
-                let followed = if awaits == Awaits::CatchUp { self.applied(stream) } else { stream };
+        let health = self.health(stream, now);
+        // A routine refresh leaves it `live`, however long that takes.
+        let is_live = matches!(health, Health::Follows { awaits: Awaits::Nothing | Awaits::Refresh, .. });
+        let followed = if is_live { stream } else { self.applied(stream) };
+        let fresh = match health {
+            Health::Follows { shows, .. } if !shows.lsn.is_zero() => {
                 Some(Freshness { shows, until: self.fresh_until(shows, followed) })
             }
             _ => None,
         };
         // Rows with a TTL also outlast a repair, as long as it is likely to end soon.
-        let is_recent = |patience: Duration| now.unix - self.applied(stream).as_of < patience.as_micros() as i64;
+        let is_recent = |patience: Duration| now.unix - followed.as_of < patience.as_micros() as i64;
         let renews = self.error().is_none()
             && self.syncs.cause() != Some(Cause::Plan)
             && self.syncs.failures < 3

@@ -105,7 +105,11 @@ impl World {
             let mut jobs = world.session.iter().flat_map(|it| &it.rereads).map(|it| &it.order.job);
             jobs.rfind(|job| job.cache == cache).map(|job| job.number)
         };
-        for _ in 0..STEADY_REREADS {
+        for round in 0..4 * STEADY_REREADS {
+            // Other caches' re-reads may hold the stream back, and then each round of the lookups takes longer.
+            if round >= STEADY_REREADS && self.redis.caches[&cache].furthest_leased > start {
+                break;
+            }
             let running = last_job(self);
             self.change_every_row();
             // A batch waits for no re-read that is this slow.

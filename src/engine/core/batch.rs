@@ -221,7 +221,9 @@ impl Core {
         for (change, count) in batch.changes.iter().zip(&mut outcome.counts) {
             if let Some(cache) = self.caches.all.get_mut(&change.space.id) {
                 // The list of an on-demand cache also has the ids without a row.
-                *count = cache.present.as_ref().map_or(*count, |present| present.rows());
+                if let Some(present) = &cache.present {
+                    *count = present.rows();
+                }
                 cache.rows = Some(*count);
             }
         }

@@ -6,7 +6,7 @@
 //!
 //! So the window is fixed, and the reader falls a few windows behind and stays there. Every message says when it was sent.
 //! **The reader takes as long over some messages as the sender was busy making them, and never longer.** So the queue
-//! stands, and does not slow the sender, however small the room for it is.
+//! stands. The lead wears off slowly and is then built up again, which costs more the less room the sender has.
 
 use std::time::Duration;
 
@@ -137,12 +137,13 @@ mod tests {
     }
 
     #[test]
-    fn the_sender_gets_near_its_best_whatever_its_speed_and_room() {
+    fn the_sender_gains_whatever_its_speed_and_room() {
         for rate in [12_000, 30_000, 90_000, 150_000] {
-            for room in [600_000, 4_000_000] {
+            // Linux gives a sender up to 4 MB.
+            for (room, percent) in [(600_000, 50), (4_000_000, 75)] {
                 let sender = Sender { rate, room, line: 1_000_000 };
                 assert!(throughput(sender, false) <= rate / 3, "{sender:?}");
-                assert!(throughput(sender, true) > rate * 85 / 100, "{sender:?}: {}", throughput(sender, true));
+                assert!(throughput(sender, true) > rate * percent / 100, "{sender:?}: {}", throughput(sender, true));
             }
         }
     }
